@@ -1,0 +1,153 @@
+//! Python arguments as core values.
+
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyString};
+use routed_experts_core::{self as core, Error, Filler, IdType, Layout, error, fail};
+
+use crate::errors::Result;
+
+pub type Any<'py> = Bound<'py, PyAny>;
+
+/// Far above any sequence, and low enough that sums of positions cannot overflow.
+const MAX_COUNT: i64 = 1 << 48;
+
+/// Any integer but a bool, clamped to 64 bits. `None` if `value` is something else.
+pub fn integer(value: &Any<'_>) -> Option<i64> {
+    if value.is_instance_of::<PyBool>() {
+        return None;
+    }
+    match value.extract::<i64>() {
+        Ok(integer) => Some(integer),
+        Err(error) if error.is_instance_of::<PyOverflowError>(value.py()) => {
+            value.lt(0).ok().map(|negative| if negative { i64::MIN } else { i64::MAX })
+        }
+        Err(_) => None,
+    }
+}
+
+pub fn type_name(value: &Any<'_>) -> String {
+    value.get_type().name().map_or_else(|_| "an object".to_owned(), |name| name.to_string())
+}
+
+fn integer_argument(value: &Any<'_>, name: &str) -> PyResult<i64> {
+    integer(value).ok_or_else(|| PyTypeError::new_err(format!("{name} must be an integer, got {}", type_name(value))))
+}
+
+/// A position that only bounds others, so that any size will do.
+fn bound(value: &Any<'_>, name: &str) -> Result<usize> {
+    match integer_argument(value, name)? {
+        negative @ ..0 => fail!(Alignment, "{name} must not be negative, got {negative}"),
+        bound => Ok(bound as usize),
+    }
+}
+
+/// A token count or a position.
+#[pyfunction]
+pub fn count(value: &Any<'_>, name: &str) -> Result<usize> {
+    let count = bound(value, name)?;
+    if count > MAX_COUNT as usize {
+        fail!(Limit, "{name} must be at most {MAX_COUNT}");
+    }
+    Ok(count)
+}
+
+/// A count that a payload states, where anything else is the payload's fault.
+pub fn stated_count(value: &Any<'_>, name: &str) -> core::Result<usize> {
+    match integer(value) {
+        Some(count @ 0..=MAX_COUNT) => Ok(count as usize),
+        Some(other) => fail!(Format, "{name} must be between 0 and {MAX_COUNT}, got {other}"),
+        None => fail!(Format, "{name} must be an integer, got {}", type_name(value)),
+    }
+}
+
+fn setting(value: &Any<'_>, name: &str, least: i64) -> Result<usize> {
+    match integer_argument(value, name)? {
+        setting if setting >= least => Ok(setting as usize),
+        other => fail!(Usage, "{name} must be at least {least}, got {other}"),
+    }
+}
+
+/// Reads a `MoeLayout`.
+pub fn layout(layout: &Any<'_>) -> Result<Layout> {
+    let py = layout.py();
+    let field = |name| {
+        layout.getattr(name).map_err(|_| {
+            let got = type_name(layout);
+            PyTypeError::new_err(format!("layout must be a MoeLayout, got {got}. See MoeLayout.from_config"))
+        })
+    };
+    let dense = field(intern!(py, "dense_layers"))?.try_iter()?.map(|layer| setting(&layer?, "dense_layers", 0));
+    Ok(Layout::new(
+        setting(&field(intern!(py, "layers"))?, "layers", 1)?,
+        setting(&field(intern!(py, "top_k"))?, "top_k", 1)?,
+        setting(&field(intern!(py, "num_experts"))?, "num_experts", 1)?,
+        &dense.collect::<Result<Vec<_>>>()?,
+    )?)
+}
+
+pub fn optional_layout(value: Option<&Any<'_>>) -> Result<Option<Layout>> {
+    value.map(layout).transpose()
+}
+
+#[pyfunction]
+pub fn check_layout(value: &Any<'_>) -> Result<()> {
+    layout(value).map(drop)
+}
+
+/// A name, or anything else that numpy takes as a dtype.
+pub fn dtype(value: &Any<'_>, allowed: &[IdType]) -> Result<IdType> {
+    let name = match value.cast::<PyString>() {
+        Ok(name) => name.clone(),
+        Err(_) => value.py().import("numpy")?.call_method1("dtype", (value,))?.str()?,
+    };
+    let parsed = IdType::parse(name.to_string_lossy().as_bytes(), allowed);
+    Ok(parsed.map_err(|Error { message, .. }| error!(Usage, "{message}"))?)
+}
+
+/// The keyword options of every decoding function.
+#[pyclass(frozen, module = "routed_experts._core")]
+pub struct Options(pub core::Options);
+
+#[pymethods]
+impl Options {
+    #[new]
+    #[pyo3(signature = (
+        *, max_seq_len=None, pad=Some("zeros"), on_missing="raise", allow_surplus=false, layout=None, dtype=None,
+        threads=None, max_bytes=None
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "one for each Python keyword")]
+    fn new(
+        max_seq_len: Option<&Any<'_>>,
+        pad: Option<&str>,
+        on_missing: &str,
+        allow_surplus: bool,
+        layout: Option<&Any<'_>>,
+        dtype: Option<&Any<'_>>,
+        threads: Option<&Any<'_>>,
+        max_bytes: Option<&Any<'_>>,
+    ) -> Result<Self> {
+        let (layout, default) = (optional_layout(layout)?, core::Options::default());
+        Ok(Self(core::Options {
+            max_seq_len: max_seq_len.map(|value| bound(value, "max_seq_len")).transpose()?,
+            pad: pad.map(|name| Filler::parse(name, layout.as_ref())).transpose()?,
+            fill_missing: match on_missing {
+                "raise" => false,
+                "fill" => true,
+                other => fail!(Usage, "on_missing must be 'raise' or 'fill', got '{other}'"),
+            },
+            allow_surplus,
+            layout,
+            dtype: dtype.map_or(Ok(default.dtype), |value| self::dtype(value, IdType::STORED))?,
+            threads: threads.map(|value| setting(value, "threads", 1)).transpose()?,
+            max_bytes: max_bytes
+                .map_or(Ok(default.max_bytes), |value| setting(value, "max_bytes", 0).map(|n| n as u64))?,
+        }))
+    }
+
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.0.dtype.name()
+    }
+}

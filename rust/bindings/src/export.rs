@@ -1,0 +1,111 @@
+//! The two classes that export the buffer protocol.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use pyo3::exceptions::PyBufferError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use routed_experts_core::{IdType, Memory, Shape, Storage, fail};
+
+use crate::args::Any;
+use crate::errors::Result;
+use crate::foreign::Buffer;
+
+/// Flat bytes that the core allocated.
+#[pyclass(frozen, module = "routed_experts._core")]
+pub struct Block {
+    /// Never touched again, so that `bytes` stays the only way to its memory.
+    _storage: Storage,
+    bytes: AtomicPtr<u8>,
+    size: usize,
+    writable: bool,
+}
+
+impl Block {
+    pub fn new(mut storage: Storage, writable: bool) -> Self {
+        let (size, bytes) = (storage.bytes().len(), AtomicPtr::new(storage.bytes_mut().as_mut_ptr()));
+        Self { _storage: storage, bytes, size, writable }
+    }
+}
+
+#[pymethods]
+impl Block {
+    unsafe fn __getbuffer__(slf: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+        let Self { bytes, size, writable, .. } = slf.get();
+        let (bytes, readonly) = (bytes.load(Ordering::Relaxed).cast(), c_int::from(!writable));
+        // SAFETY: `view` comes from the interpreter. It takes a reference to `slf`, which owns the bytes.
+        match unsafe { ffi::PyBuffer_FillInfo(view, slf.as_ptr(), bytes, *size as isize, readonly, flags) } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(slf.py())),
+        }
+    }
+}
+
+/// The base of `RoutedExperts`: flat bytes, exported again as a read-only 3-D array.
+#[pyclass(frozen, subclass, module = "routed_experts._core")]
+pub struct Rows {
+    buffer: Buffer,
+    dims: [isize; 3],
+    strides: [isize; 3],
+    format: &'static CStr,
+    #[pyo3(get)]
+    _bytes: Py<PyAny>,
+    #[pyo3(get)]
+    shape: (usize, usize, usize),
+    #[pyo3(get)]
+    dtype: &'static str,
+    #[pyo3(get)]
+    start: usize,
+    #[pyo3(get)]
+    padding: usize,
+}
+
+#[pymethods]
+impl Rows {
+    #[new]
+    fn new(bytes: Any<'_>, shape: (usize, usize, usize), dtype: &str, start: usize, padding: usize) -> Result<Self> {
+        let (rows, layers, top_k) = shape;
+        let id_type = IdType::parse(dtype.as_bytes(), IdType::STORED)?;
+        let (buffer, width) = (Buffer::new(&bytes, "data")?, id_type.width());
+        if buffer.size() != Shape::new(rows, layers, top_k)?.ids() * width {
+            fail!(Format, "data: {} bytes do not match shape {shape:?}", buffer.size());
+        }
+        Ok(Self {
+            buffer,
+            dims: [rows, layers, top_k].map(|dim| dim as isize),
+            strides: [layers * top_k * width, top_k * width, width].map(|stride| stride as isize),
+            format: if id_type == IdType::I16 { c"h" } else { c"B" },
+            _bytes: bytes.unbind(),
+            shape,
+            dtype: id_type.name(),
+            start,
+            padding,
+        })
+    }
+
+    unsafe fn __getbuffer__(slf: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+        let (this, wants) = (slf.get(), |flag: c_int| flags & flag == flag);
+        let (bytes, size) = (this.buffer.as_ptr().cast::<c_void>(), this.buffer.size() as isize);
+        if wants(ffi::PyBUF_F_CONTIGUOUS) {
+            return Err(PyBufferError::new_err("routing is C-contiguous"));
+        }
+        // SAFETY: `view` comes from the interpreter, and a request to write is refused. The view takes a
+        // reference to `slf`, which is frozen and holds the bytes, dims and strides that it points to.
+        // `new` checked that they describe exactly `size` bytes.
+        unsafe {
+            if ffi::PyBuffer_FillInfo(view, slf.as_ptr(), bytes, size, 1, flags) != 0 {
+                return Err(PyErr::fetch(slf.py()));
+            }
+            if wants(ffi::PyBUF_ND) {
+                let view = &mut *view;
+                (view.ndim, view.itemsize, view.shape) = (3, this.strides[2], this.dims.as_ptr().cast_mut());
+                view.strides =
+                    if wants(ffi::PyBUF_STRIDES) { this.strides.as_ptr().cast_mut() } else { ptr::null_mut() };
+                view.format = if wants(ffi::PyBUF_FORMAT) { this.format.as_ptr().cast_mut() } else { ptr::null_mut() };
+            }
+        }
+        Ok(())
+    }
+}

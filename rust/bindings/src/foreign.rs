@@ -1,0 +1,91 @@
+//! Memory that Python objects own. Only `str` and `bytes` are trusted not to change.
+
+use std::sync::Arc;
+
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::{PyBytes, PyMemoryView, PyString};
+use routed_experts_core::{Memory, error, fail};
+
+use crate::args::{Any, type_name};
+use crate::errors::Result;
+
+/// Borrows the bytes of a `str` or of a contiguous buffer.
+pub fn borrow(object: &Any<'_>, field: &str) -> Result<Arc<dyn Memory>> {
+    let Ok(text) = object.cast::<PyString>() else { return Ok(Arc::new(Buffer::new(object, field)?)) };
+    let text = PyBackedStr::try_from(text.clone()).map_err(|_| error!(Format, "{field}: the text is not ASCII"))?;
+    Ok(Arc::new(Text(text)))
+}
+
+struct Text(PyBackedStr);
+
+impl Memory for Text {
+    fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    fn stable(&self) -> Option<&[u8]> {
+        Some(self.0.as_bytes())
+    }
+
+    fn copy_to(&self, offset: usize, out: &mut [u8]) {
+        out.copy_from_slice(&self.0.as_bytes()[offset..offset + out.len()]);
+    }
+}
+
+/// A C-contiguous buffer. While it is held, its exporter may neither free nor resize it.
+pub struct Buffer {
+    export: PyUntypedBuffer,
+    is_stable: bool,
+}
+
+impl Buffer {
+    pub fn new(object: &Any<'_>, field: &str) -> Result<Self> {
+        let Some(export) = PyUntypedBuffer::get(object).ok().filter(PyUntypedBuffer::is_c_contiguous) else {
+            fail!(Format, "{field}: expected text or contiguous bytes, got {}", type_name(object));
+        };
+        // A read-only flag proves nothing: the view may wrap memory that another thread can write.
+        let owner = match object.cast_exact::<PyMemoryView>() {
+            Ok(view) => view.getattr(intern!(object.py(), "obj"))?,
+            Err(_) => object.clone(),
+        };
+        Ok(Self { export, is_stable: owner.is_exact_instance_of::<PyBytes>() })
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        if self.size() == 0 { std::ptr::dangling_mut::<u64>().cast() } else { self.export.buf_ptr().cast() }
+    }
+
+    /// Lends two writable buffers that do not overlap.
+    pub fn write_both<T>(a: &mut Self, b: &mut Self, write: impl FnOnce(&mut [u8], &mut [u8]) -> T) -> Result<T> {
+        let ends_before = |a: &Self, b: &Self| a.as_ptr().addr() + a.size() <= b.as_ptr().addr();
+        if a.export.readonly() || b.export.readonly() || !(ends_before(a, b) || ends_before(b, a)) {
+            fail!(Usage, "out must be a writable array of its own");
+        }
+        // SAFETY: both exports are held, writable, contiguous, `size()` bytes long and disjoint. As with
+        // numpy's `out=`, another Python thread could still write to them. That can only change the ids
+        // and flags stored there, and no address or length is ever computed from those.
+        let [a, b] = [a, b].map(|buffer| unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), buffer.size()) });
+        Ok(write(a, b))
+    }
+}
+
+impl Memory for Buffer {
+    fn size(&self) -> usize {
+        self.export.len_bytes()
+    }
+
+    fn stable(&self) -> Option<&[u8]> {
+        // SAFETY: the export is held, contiguous and `size()` bytes long, and `bytes` never changes.
+        self.is_stable.then(|| unsafe { std::slice::from_raw_parts(self.as_ptr(), self.size()) })
+    }
+
+    fn copy_to(&self, offset: usize, out: &mut [u8]) {
+        assert!(offset <= self.size() && out.len() <= self.size() - offset, "read past the end of a buffer");
+        // SAFETY: the range is within the held export. No reference to it is formed, and any bytes are
+        // valid, so a concurrent write can tear the copy but nothing else.
+        unsafe { std::ptr::copy(self.as_ptr().add(offset), out.as_mut_ptr(), out.len()) }
+    }
+}

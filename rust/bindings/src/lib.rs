@@ -1,0 +1,45 @@
+//! `routed_experts._core`: argument conversion, buffer export and error mapping. All of it is private.
+
+mod analysis;
+mod args;
+mod decode;
+mod errors;
+#[allow(unsafe_code)]
+mod export;
+#[allow(unsafe_code)]
+mod foreign;
+mod json;
+#[allow(unsafe_code)]
+mod objects;
+mod source;
+
+use pyo3::marker::Ungil;
+use pyo3::prelude::*;
+
+/// Releases the GIL around large work only: getting it back can take a whole switch interval.
+fn detach_if_large<T: Ungil>(py: Python<'_>, bytes: usize, work: impl Ungil + FnOnce() -> T) -> T {
+    if bytes < routed_experts_core::LARGE_WORK { work() } else { py.detach(work) }
+}
+
+#[pymodule]
+mod _core {
+    #[pymodule_export]
+    use crate::analysis::{Packing, check, check_ids, compare, expert_load};
+    #[pymodule_export]
+    use crate::args::{Options, check_layout, count};
+    #[pymodule_export]
+    use crate::decode::{compose, decode, decode_reply, encode, join};
+    #[pymodule_export]
+    use crate::errors::{
+        AlignmentError, FormatError, InvalidRoutingError, LimitError, MissingRoutingError, RoutingError,
+    };
+    #[pymodule_export]
+    use crate::export::{Block, Rows};
+    #[pymodule_export]
+    use crate::json::{is_routing_text, parse_json};
+    #[pymodule_export]
+    use crate::source::Source;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

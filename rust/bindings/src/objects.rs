@@ -1,0 +1,27 @@
+//! Constructors that raise `MemoryError` where PyO3's own would panic.
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList};
+
+use crate::args::Any;
+
+pub fn int(py: Python<'_>, value: i64) -> PyResult<Any<'_>> {
+    // SAFETY: the thread is attached, and the call gives a new reference, or null with an error set.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyLong_FromLongLong(value)) }
+}
+
+pub fn float(py: Python<'_>, value: f64) -> PyResult<Any<'_>> {
+    // SAFETY: as in `int`.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyFloat_FromDouble(value)) }
+}
+
+pub fn list(py: Python<'_>) -> PyResult<Bound<'_, PyList>> {
+    // SAFETY: as in `int`, and the new object is a list.
+    unsafe { Ok(Bound::from_owned_ptr_or_err(py, ffi::PyList_New(0))?.cast_into_unchecked()) }
+}
+
+pub fn dict(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    // SAFETY: as in `int`, and the new object is a dict.
+    unsafe { Ok(Bound::from_owned_ptr_or_err(py, ffi::PyDict_New())?.cast_into_unchecked()) }
+}

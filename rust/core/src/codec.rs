@@ -1,0 +1,122 @@
+//! Strict base64, read at any offset.
+
+use std::ops::Range;
+
+use base64::engine::general_purpose::PAD;
+use base64::{DecodeError, DecodeSliceError, Engine};
+
+use crate::{Error, Memory, Result, error, fail};
+
+/// Bytes decoded at a time. With its text and its output, a block stays in the L1 cache.
+pub const BLOCK_BYTES: usize = 12 << 10;
+
+// One per thread, because a fork could inherit the lock of a lazy static.
+thread_local! {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    static ENGINE: base64::engine::Simd = base64::engine::Simd::standard(PAD);
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    static ENGINE: base64::engine::GeneralPurpose = base64::engine::GeneralPurpose::new(&base64::alphabet::STANDARD, PAD);
+}
+
+pub fn encoded_len(bytes: usize) -> usize {
+    bytes.div_ceil(3) * 4
+}
+
+/// `text` must have exactly [`encoded_len`] characters.
+pub fn encode(bytes: &[u8], text: &mut [u8]) {
+    ENGINE.with(|engine| engine.encode_slice(bytes, text)).expect("the caller sized the text");
+}
+
+/// The base64 text that runs from `start` to the end of `memory`.
+#[derive(Clone, Copy)]
+pub struct Text<'a> {
+    pub memory: &'a dyn Memory,
+    pub start: usize,
+}
+
+impl Text<'_> {
+    pub fn chars(self) -> usize {
+        self.memory.size() - self.start
+    }
+
+    /// How many bytes the text holds. Only its last characters are read.
+    pub fn decoded_len(self) -> Result<usize> {
+        let chars = self.chars();
+        if !chars.is_multiple_of(4) {
+            fail!(
+                Format,
+                "invalid base64: its length must be a multiple of 4, got {chars} characters. \
+                 The text is cut off, unpadded or has line breaks"
+            );
+        }
+        if chars == 0 {
+            return Ok(0);
+        }
+        Ok(chars / 4 * 3 - 3 + self.decode_groups(chars / 4 - 1..chars / 4, &mut [0; 3])?)
+    }
+
+    /// Fills `out` from byte `offset` of the decoded text. The range must be within its length.
+    pub fn read(self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let (head, rest) = out.split_at_mut(out.len().min((3 - offset % 3) % 3));
+        let (middle, tail) = rest.split_at_mut(rest.len() / 3 * 3);
+        self.read_within_group(offset, head)?;
+        let mut offset = offset + head.len();
+        for block in middle.chunks_mut(BLOCK_BYTES) {
+            let groups = offset / 3..(offset + block.len()) / 3;
+            if self.decode_groups(groups.clone(), block)? != block.len() {
+                return Err(self.early_padding(groups.end));
+            }
+            offset += block.len();
+        }
+        self.read_within_group(offset, tail)
+    }
+
+    fn read_within_group(self, offset: usize, out: &mut [u8]) -> Result<()> {
+        if out.is_empty() {
+            return Ok(());
+        }
+        let (group, mut bytes) = (offset / 3, [0; 3]);
+        let decoded = self.decode_groups(group..group + 1, &mut bytes)?;
+        if decoded < 3 && (group + 1) * 4 < self.chars() {
+            return Err(self.early_padding(group + 1));
+        }
+        out.copy_from_slice(&bytes[offset % 3..][..out.len()]);
+        Ok(())
+    }
+
+    /// Decodes at most a block of four-character groups, and says how many bytes they held.
+    fn decode_groups(self, groups: Range<usize>, out: &mut [u8]) -> Result<usize> {
+        let chars = self.start + groups.start * 4..self.start + groups.end * 4;
+        match self.memory.stable() {
+            Some(text) => decode(&text[chars.clone()], out),
+            None => self.decode_copy(chars.clone(), out),
+        }
+        .map_err(|error| invalid(error, chars.start))
+    }
+
+    // Not inlined, so that only this path pays for the large stack frame.
+    #[inline(never)]
+    fn decode_copy(self, chars: Range<usize>, out: &mut [u8]) -> Result<usize, DecodeSliceError> {
+        let text = &mut [0; BLOCK_BYTES / 3 * 4][..chars.len()];
+        self.memory.copy_to(chars.start, text);
+        decode(text, out)
+    }
+
+    fn early_padding(self, groups_read: usize) -> Error {
+        let offset = self.start + groups_read * 4 - 1;
+        error!(Format, "invalid base64: padding before the end of the text, at offset {offset}")
+    }
+}
+
+fn decode(text: &[u8], out: &mut [u8]) -> Result<usize, DecodeSliceError> {
+    ENGINE.with(|engine| engine.decode_slice(text, out))
+}
+
+fn invalid(error: DecodeSliceError, base: usize) -> Error {
+    match error {
+        DecodeSliceError::DecodeError(DecodeError::InvalidByte(offset, byte)) => {
+            error!(Format, "invalid base64: unexpected '{}' at offset {}", byte.escape_ascii(), base + offset)
+        }
+        _ => error!(Format, "invalid base64: a malformed last group at or after offset {base}"),
+    }
+}

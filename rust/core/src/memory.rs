@@ -1,0 +1,27 @@
+//! Input bytes, which someone else may be writing.
+
+/// Bytes to read. Unless they are [`stable`](Self::stable), each block is copied before it is looked
+/// at, so a concurrent write can change the result but cannot get between a check and a use.
+pub trait Memory: Send + Sync {
+    fn size(&self) -> usize;
+
+    /// The bytes, if nothing can change them.
+    fn stable(&self) -> Option<&[u8]>;
+
+    /// Fills `out` from `offset`. Panics if that range is out of bounds.
+    fn copy_to(&self, offset: usize, out: &mut [u8]);
+}
+
+impl<T: bytemuck::Pod + Send + Sync> Memory for Vec<T> {
+    fn size(&self) -> usize {
+        size_of_val(self.as_slice())
+    }
+
+    fn stable(&self) -> Option<&[u8]> {
+        Some(bytemuck::cast_slice(self))
+    }
+
+    fn copy_to(&self, offset: usize, out: &mut [u8]) {
+        out.copy_from_slice(&bytemuck::cast_slice(self)[offset..offset + out.len()]);
+    }
+}

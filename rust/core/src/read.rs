@@ -1,0 +1,121 @@
+//! The block pipeline: decode a cache-sized block, then convert, range-check and store it.
+
+use std::ops::Range;
+
+use crate::codec::BLOCK_BYTES;
+use crate::ids::{Id, MISSING, convert, extremes, with_id_type};
+use crate::parallel::{Crew, TASK_BYTES};
+use crate::storage::filled_vec;
+use crate::{Error, Layout, Result, Source, error};
+
+#[derive(Clone, Copy)]
+pub struct Reader<'a> {
+    pub source: &'a Source,
+    /// Bounds the ids and numbers the layers.
+    layout: Option<&'a Layout>,
+    /// The position of the source's row 0.
+    pub origin: usize,
+}
+
+/// Aligned to a cache line, so that no vector access straddles two.
+#[repr(align(64))]
+struct Scratch([u8; BLOCK_BYTES]);
+
+impl<'a> Reader<'a> {
+    pub fn new(source: &'a Source, layout: Option<&'a Layout>) -> Result<Self> {
+        layout.map_or(Ok(()), |layout| layout.check_shape(source))?;
+        Ok(Self { source, layout, origin: source.origin() })
+    }
+
+    /// Fills `out` with the ids from index `first` on, each checked against the layout and `D`.
+    pub fn read<D: Id>(&self, first: usize, out: &mut [D]) -> Result<()> {
+        if self.source.id_type == D::TYPE {
+            self.read_in_place(first, out)
+        } else {
+            with_id_type!(self.source.id_type, S => self.read_converted::<S, D>(first, out))
+        }
+    }
+
+    fn read_in_place<D: Id>(&self, mut first: usize, out: &mut [D]) -> Result<()> {
+        for block in out.chunks_mut(BLOCK_BYTES / size_of::<D>()) {
+            self.source.read_bytes(first * size_of::<D>(), bytemuck::cast_slice_mut(block))?;
+            self.check_range::<D, D>(first, block, extremes(block))?;
+            first += block.len();
+        }
+        Ok(())
+    }
+
+    fn read_converted<S: Id, D: Id>(&self, mut first: usize, out: &mut [D]) -> Result<()> {
+        let mut scratch = Scratch([0; BLOCK_BYTES]);
+        for block in out.chunks_mut(BLOCK_BYTES / size_of::<S>()) {
+            let bytes = &mut scratch.0[..block.len() * size_of::<S>()];
+            self.source.read_bytes(first * size_of::<S>(), bytes)?;
+            let ids: &[S] = bytemuck::cast_slice(bytes);
+            self.check_range::<S, D>(first, ids, convert(ids, block))?;
+            first += block.len();
+        }
+        Ok(())
+    }
+
+    fn check_range<S: Id, D: Id>(&self, first: usize, ids: &[S], (low, high): (S, S)) -> Result<()> {
+        let valid = i128::from(MISSING).max(D::MIN.into())..=self.highest_id().min(D::MAX.into());
+        if valid.contains(&low.into()) && valid.contains(&high.into()) {
+            return Ok(());
+        }
+        match ids.iter().map(|&id| id.into()).enumerate().find(|(_, id)| !valid.contains(id)) {
+            Some((index, id)) => Err(self.out_of_range(first + index, id, D::TYPE.name())),
+            None => Ok(()),
+        }
+    }
+
+    fn highest_id(&self) -> i128 {
+        self.layout.map_or(i16::MAX.into(), |layout| layout.num_experts() as i128 - 1)
+    }
+
+    #[cold]
+    fn out_of_range(&self, index: usize, id: i128, dtype: &str) -> Error {
+        let highest = self.highest_id();
+        let fault = if (MISSING.into()..=highest).contains(&id) {
+            format!("does not fit {dtype}")
+        } else {
+            format!("is out of range: expected 0 to {highest}, or -1 for a missing row")
+        };
+        error!(Invalid, "{}: expert id {id} at {} {fault}", self.source.field, self.place_of(index))
+    }
+
+    /// Where the id with this index is, in the caller's terms.
+    pub fn place_of(&self, index: usize) -> String {
+        let shape = self.source.shape;
+        let column = index % shape.row_ids() / shape.top_k();
+        let layer = self.layout.map_or(column, |layout| layout.layer_of(shape, column));
+        format!("position {}, layer {layer}", self.origin + index / shape.row_ids())
+    }
+
+    /// Calls `visit` with the index of a row and a cache-sized run of whole rows that begins there.
+    pub fn visit_blocks(&self, rows: Range<usize>, mut visit: impl FnMut(usize, &[i16]) -> Result<()>) -> Result<()> {
+        let row_ids = self.source.shape.row_ids();
+        let block_rows = (BLOCK_BYTES / size_of::<i16>() / row_ids).max(1);
+        let mut scratch = filled_vec(0, block_rows.min(rows.len()) * row_ids)?;
+        for block in ranges(rows, block_rows) {
+            let ids = &mut scratch[..block.len() * row_ids];
+            self.read(block.start * row_ids, ids)?;
+            visit(block.start, ids)?;
+        }
+        Ok(())
+    }
+
+    /// Shares the first `rows` rows among threads, and gives what each task found, in order.
+    pub fn map_tasks<T: Send>(&self, rows: usize, task: impl Fn(Range<usize>) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let row_bytes = self.source.shape.row_ids() * size_of::<i16>();
+        let tasks = ranges(0..rows, (TASK_BYTES / row_bytes).max(1));
+        let mut found: Vec<_> = tasks.clone().map(|_| None).collect();
+        Crew::new(None, rows * row_bytes)
+            .run(tasks.zip(&mut found), |(rows, slot)| task(rows).map(|value| *slot = Some(value)))?;
+        Ok(found.into_iter().flatten().collect())
+    }
+}
+
+/// Cuts `whole` into ranges of at most `step`.
+pub fn ranges(whole: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    whole.clone().step_by(step).map(move |start| start..whole.end.min(start + step))
+}

@@ -1,0 +1,64 @@
+//! Nested lists, fed in one id at a time by whoever walks them.
+
+use std::sync::Arc;
+
+use crate::ids::MISSING;
+use crate::source::Encoding;
+use crate::storage::try_push;
+use crate::{Form, IdType, Result, Shape, Source, fail};
+
+#[derive(Default)]
+pub struct ListRows {
+    ids: Vec<i16>,
+    rows: usize,
+    /// The layers and the slots seen so far in the open row and the open layer.
+    open: (usize, usize),
+    /// Set by the first row and the first layer.
+    layers: Option<usize>,
+    top_k: Option<usize>,
+}
+
+impl ListRows {
+    pub fn place(&self) -> String {
+        format!("position {}, layer {} of the lists", self.rows, self.open.0)
+    }
+
+    #[inline]
+    pub fn push(&mut self, id: i64) -> Result<()> {
+        let Ok(id @ MISSING..) = i16::try_from(id) else {
+            fail!(Invalid, "expert id {id} at {} is out of range: expected -1 to {}", self.place(), i16::MAX);
+        };
+        self.open.1 += 1;
+        try_push(&mut self.ids, id)
+    }
+
+    pub fn end_layer(&mut self) -> Result<()> {
+        let (layers, slots) = self.open;
+        let top_k = *self.top_k.get_or_insert(slots);
+        if slots != top_k {
+            fail!(Format, "ragged lists: expected {top_k} ids at {}, got {slots}", self.place());
+        }
+        self.open = (layers + 1, 0);
+        Ok(())
+    }
+
+    pub fn end_row(&mut self) -> Result<()> {
+        let (seen, _) = std::mem::take(&mut self.open);
+        let layers = *self.layers.get_or_insert(seen);
+        if seen != layers {
+            fail!(Format, "ragged lists: expected {layers} layers in row {}, got {seen}", self.rows);
+        }
+        self.rows += 1;
+        Ok(())
+    }
+
+    /// An empty list shows no columns, so it takes those of `empty`.
+    pub fn finish(self, field: &str, empty: Option<Shape>) -> Result<Source> {
+        let shape = match (self.layers, empty) {
+            (Some(layers), _) => Shape::new(self.rows, layers, self.top_k.unwrap_or(0))?,
+            (None, Some(columns)) => columns.with_rows(0)?,
+            (None, None) => fail!(Format, "an empty list states no shape: pass layout="),
+        };
+        Source::new(field, Form::Lists, shape, IdType::I16, Arc::new(self.ids), Encoding::Raw)
+    }
+}
