@@ -1,0 +1,146 @@
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias, TypedDict, TypeVar, final, type_check_only
+
+from typing_extensions import Buffer, disjoint_base
+
+__all__ = [
+    "VERSION",
+    "AlignmentError",
+    "Block",
+    "FormatError",
+    "InvalidRoutingError",
+    "LimitError",
+    "MissingRoutingError",
+    "Options",
+    "Packing",
+    "RoutingError",
+    "Rows",
+    "Source",
+    "check",
+    "check_ids",
+    "check_layout",
+    "compare",
+    "compose",
+    "count",
+    "decode",
+    "decode_reply",
+    "encode",
+    "expert_load",
+    "is_routing_text",
+    "join",
+    "parse_json",
+]
+
+_Problem = TypeVar("_Problem")
+_Shape: TypeAlias = tuple[int, int, int]
+_Decoded: TypeAlias = tuple[Block, _Shape, str, int, int]
+_Lengths: TypeAlias = tuple[int, int, int | None]
+
+VERSION: str
+
+class RoutingError(ValueError): ...
+class FormatError(RoutingError): ...
+class AlignmentError(RoutingError): ...
+class MissingRoutingError(RoutingError): ...
+class InvalidRoutingError(RoutingError): ...
+class LimitError(RoutingError): ...
+
+@final
+class Block:
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@disjoint_base
+class Rows:
+    def __new__(cls, bytes: Buffer, shape: _Shape, dtype: str, start: int, padding: int) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    @property
+    def _bytes(self) -> Buffer: ...
+    @property
+    def shape(self) -> _Shape: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def start(self) -> int: ...
+    @property
+    def padding(self) -> int: ...
+
+@final
+class Options:
+    def __new__(
+        cls,
+        *,
+        max_seq_len: int | None = None,
+        pad: str | None = ...,
+        on_missing: str = "raise",
+        allow_surplus: bool = False,
+        layout: object = None,
+        dtype: object = None,
+        threads: int | None = None,
+        max_bytes: int | None = None,
+    ) -> Self: ...
+    @property
+    def dtype(self) -> str: ...
+
+@final
+class Source:
+    @staticmethod
+    def from_text(field: str, text: str | Buffer, options: Options) -> Source: ...
+    @staticmethod
+    def from_object(
+        field: str, text: object, shape: object, dtype: object, encoding: object, start: object, padding: object
+    ) -> Source: ...
+    @staticmethod
+    def from_raw(field: str, data: object, shape: object, dtype: object, start: object, padding: object) -> Source: ...
+    @staticmethod
+    def from_lists(field: str, rows: object, like: Source | None, options: Options) -> Source: ...
+    def renamed(self, field: str) -> Source: ...
+    @property
+    def form(self) -> str: ...
+    @property
+    def shape(self) -> _Shape: ...
+    @property
+    def start(self) -> int: ...
+    @property
+    def padding(self) -> int: ...
+    @property
+    def wire_dtype(self) -> str: ...
+
+@final
+class Packing:
+    def __new__(
+        cls,
+        samples: Sequence[tuple[Source, int, int, int, int]],
+        rows: int,
+        layout: object,
+        layers: Sequence[int] | None,
+        pad: str | None,
+        dtype: object,
+    ) -> Self: ...
+    def columns(self) -> tuple[int, int, str]: ...
+    def allocate(self) -> Block: ...
+    def write(self, ids: object, mask: object) -> None: ...
+
+@type_check_only
+class _Comparison(TypedDict):
+    compared: int
+    changed: int
+    first_changed: int | None
+    changed_per_layer: list[int]
+    only_in_b: list[tuple[int, int]]
+    other_in_b: list[tuple[int, int]]
+
+def count(value: object, name: str) -> int: ...
+def check_layout(value: object) -> None: ...
+def decode(source: Source, options: Options) -> _Decoded: ...
+def compose(prompt: Source | None, completion: Source | None, lengths: _Lengths, options: Options) -> _Decoded: ...
+def decode_reply(source: Source, lengths: _Lengths, options: Options) -> _Decoded: ...
+def join(parts: Sequence[Source], num_tokens: int, options: Options) -> _Decoded: ...
+def encode(source: Source, form: str, options: Options) -> tuple[str, _Shape, str]: ...
+def check_ids(source: Source, options: Options) -> tuple[int, int]: ...
+def check(
+    source: Source, layout: object, make_problem: Callable[[str, int, int, int | None], _Problem]
+) -> tuple[int, list[_Problem]]: ...
+def expert_load(source: Source, layout: object) -> Block: ...
+def compare(a: Source, b: Source, options: Options) -> _Comparison: ...
+def parse_json(body: bytes, routing_only: bool, options: Options) -> Any: ...
+def is_routing_text(path: Sequence[str | None]) -> bool: ...
