@@ -1,0 +1,114 @@
+"""From a reply to a token-aligned int16 array."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jiter
+import numpy as np
+import orjson
+import pytest
+
+import peers
+import workload
+from routed_experts import from_response, loads
+from workload import FORMS, LAYOUT
+
+SIZES = (512, 8_192, 32_768, 131_072)
+
+
+def ours(reply, **options):
+    return partial(from_response, reply, layout=LAYOUT, **options)
+
+
+def race_for(race, reply, contender, rivals, **settings):
+    expected = reply.expected
+    settings.setdefault("rounds", 301 if reply.tokens <= 512 else 21 if reply.tokens <= 32_768 else 7)
+    race(contender, rivals, is_right=lambda got: np.array_equal(got, expected), nbytes=expected.nbytes, **settings)
+
+
+@pytest.mark.parametrize("tokens", SIZES)
+@pytest.mark.parametrize("form", FORMS)
+def test_parsed(race, form, tokens):
+    reply = workload.reply(form, tokens)
+    rivals = {
+        "pybase64": partial(peers.pybase64_numpy, form, reply.parsed),
+        "stdlib": partial(peers.standard_library, form, reply.parsed),
+        "copy": reply.expected.copy,
+    }
+    race_for(race, reply, ours(reply.parsed), rivals)
+
+
+@pytest.mark.parametrize("tokens", SIZES)
+@pytest.mark.parametrize("form", FORMS)
+def test_body(race, form, tokens):
+    reply = workload.reply(form, tokens)
+    parsers = {"jiter": jiter.from_json, "orjson": orjson.loads, "json": json.loads}
+    rivals = {name: lambda parse=parse: peers.pybase64_numpy(form, parse(reply.body)) for name, parse in parsers.items()}
+    race_for(race, reply, ours(reply.body), rivals)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_one_thread(race, form):
+    reply = workload.reply(form, 32_768)
+    race_for(race, reply, ours(reply.parsed, threads=1), {"pybase64": partial(peers.pybase64_numpy, form, reply.parsed)})
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_results_kept(race, form):
+    reply = workload.reply(form, 32_768)
+    rivals = {"pybase64": partial(peers.pybase64_numpy, form, reply.parsed), "copy": reply.expected.copy}
+    race_for(race, reply, ours(reply.parsed), rivals, keep=True)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_window_of_a_sixteenth(race, form):
+    reply = workload.reply(form, 32_768)
+    window = reply.expected[:2_048]
+    race(
+        ours(reply.parsed, max_seq_len=len(window)),
+        {"whole": ours(reply.parsed)},
+        is_right=lambda got: np.array_equal(got[: len(window)], window),
+        nbytes=window.nbytes,
+    )
+
+
+@pytest.mark.parametrize("tokens", [32_768, 327_680])
+def test_scaling(race, tokens):
+    reply = workload.reply("split", tokens)
+    race_for(race, reply, ours(reply.parsed), {"copy": reply.expected.copy})
+
+
+@pytest.mark.parametrize("callers", [2, 4, 8])
+def test_concurrent_callers(race, callers):
+    reply, calls = workload.reply("split", 32_768), 32
+
+    def from_all_threads(decode):
+        def last_result(_):
+            for _ in range(calls // callers - 1):
+                decode()
+            return decode()
+
+        return list(pool.map(last_result, range(callers)))
+
+    with ThreadPoolExecutor(callers) as pool:
+        race(
+            partial(from_all_threads, ours(reply.parsed)),
+            {"threads=1": partial(from_all_threads, ours(reply.parsed, threads=1))},
+            is_right=lambda results: all(np.array_equal(got, reply.expected) for got in results),
+            nbytes=calls * reply.expected.nbytes,
+        )
+
+
+def test_loads_with_logprobs(race):
+    parsed = json.loads(workload.reply("vllm", 32_768).body)
+    choice = parsed["choices"][0]
+    entries = [{"token_id": token, "logprob": -token / 7001, "rank": 1} for token in choice["token_ids"]]
+    choice["logprobs"] = {"content": [{**entry, "top_logprobs": [entry]} for entry in entries]}
+    body = json.dumps(parsed, separators=(",", ":")).encode()
+    race(
+        partial(loads, body),
+        {"jiter": partial(jiter.from_json, body), "json": partial(json.loads, body)},
+        is_right=lambda got: got["choices"][0]["logprobs"] == choice["logprobs"],
+        nbytes=len(body),
+    )
