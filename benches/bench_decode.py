@@ -24,6 +24,8 @@ def ours(reply, **options):
 def race_for(race, reply, contender, rivals, **settings):
     expected = reply.expected
     settings.setdefault("rounds", 301 if reply.tokens <= 512 else 21 if reply.tokens <= 32_768 else 7)
+    # A small reply fits the cache, so its time would depend on which contender ran before it.
+    settings.setdefault("warm", reply.tokens <= 512)
     race(contender, rivals, is_right=lambda got: np.array_equal(got, expected), nbytes=expected.nbytes, **settings)
 
 

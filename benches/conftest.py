@@ -29,6 +29,7 @@ def race(benchmark: Any, report: Callable[[str], None]) -> Callable[..., None]:
         nbytes: int,
         rounds: int = 21,
         keep: bool = False,
+        warm: bool = False,
     ) -> None:
         for name, contender in {"ours": ours, **rivals}.items():
             assert is_right(contender()), name
@@ -43,9 +44,13 @@ def race(benchmark: Any, report: Callable[[str], None]) -> Callable[..., None]:
         def run_rivals() -> None:
             order.append(order.pop(0))
             for name in order:
+                if warm:
+                    rivals[name]()
                 began = time.perf_counter()
                 call(rivals[name])
                 seconds[name].append(time.perf_counter() - began)
+            if warm:
+                ours()
 
         benchmark.pedantic(lambda: call(ours), setup=run_rivals, rounds=rounds, warmup_rounds=2)
         median = benchmark.stats.stats.median

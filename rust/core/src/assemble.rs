@@ -7,6 +7,9 @@ use crate::parallel::{Crew, TASK_BYTES};
 use crate::read::Reader;
 use crate::{Filler, IdType, Options, Result, Shape, Source, Storage, fail};
 
+/// A result this large will have left the cache before its owner reads it.
+const BEYOND_CACHE: usize = 4 << 20;
+
 pub struct Routing {
     pub storage: Storage,
     pub shape: Shape,
@@ -61,9 +64,10 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// The size of the result as int16.
+    /// About how many bytes decoding reads and writes.
     pub fn size(&self) -> usize {
-        self.rows.saturating_mul(self.columns.row_ids() * size_of::<i16>())
+        let widest = self.pieces.iter().filter_map(|piece| piece.source).map(|source| source.id_type.width()).max();
+        self.rows.saturating_mul(self.columns.row_ids() * (widest.unwrap_or(0) + size_of::<i16>()))
     }
 }
 
@@ -88,7 +92,10 @@ fn decode<D: Id>(plan: &Plan<'_>, options: &Options, bytes: usize) -> Result<Sto
     for Piece { source, rows } in &plan.pieces {
         let mut reader = source.map(|source| Reader::new(source, options.layout.as_ref())).transpose()?;
         match &mut reader {
-            Some(reader) => reader.origin = position.saturating_sub(rows.start),
+            Some(reader) => {
+                reader.origin = position.saturating_sub(rows.start);
+                reader.bypass_cache = bytes >= BEYOND_CACHE;
+            }
             None if rows.is_empty() => {}
             None => Filler::Missing.check_fits::<D>()?,
         }
@@ -107,7 +114,7 @@ fn decode<D: Id>(plan: &Plan<'_>, options: &Options, bytes: usize) -> Result<Sto
         let firsts = (piece.rows.start * row_ids..).step_by(task_ids);
         out.chunks_mut(task_ids).zip(firsts).map(move |(out, first)| (reader, first, out))
     });
-    Crew::new(options.threads, bytes).run(tasks, |(reader, first, out)| match reader {
+    Crew::new(options.threads, plan.size()).run(tasks, |(reader, first, out)| match reader {
         Some(reader) => reader.read(first, out),
         None => {
             Filler::Missing.write(out, 0, None);

@@ -14,6 +14,9 @@ pub mod compare;
 pub mod encode;
 mod error;
 mod filler;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod fused;
 mod ids;
 pub mod json;
 mod layout;

@@ -15,6 +15,8 @@ pub struct Reader<'a> {
     layout: Option<&'a Layout>,
     /// The position of the source's row 0.
     pub origin: usize,
+    /// Whether the output is too large to stay in cache.
+    pub bypass_cache: bool,
 }
 
 /// Aligned to a cache line, so that no vector access straddles two.
@@ -24,12 +26,41 @@ struct Scratch([u8; BLOCK_BYTES]);
 impl<'a> Reader<'a> {
     pub fn new(source: &'a Source, layout: Option<&'a Layout>) -> Result<Self> {
         layout.map_or(Ok(()), |layout| layout.check_shape(source))?;
-        Ok(Self { source, layout, origin: source.origin() })
+        Ok(Self { source, layout, origin: source.origin(), bypass_cache: false })
     }
 
     /// Fills `out` with the ids from index `first` on, each checked against the layout and `D`.
     pub fn read<D: Id>(&self, first: usize, out: &mut [D]) -> Result<()> {
-        if self.source.id_type == D::TYPE {
+        #[cfg(target_arch = "x86_64")]
+        if D::TYPE == crate::IdType::I16
+            && let Some(done) = self.read_fused(first, bytemuck::cast_slice_mut(out))
+        {
+            self.read_blocks(first, &mut out[..done.start])?;
+            return self.read_blocks(first + done.end, &mut out[done.end..]);
+        }
+        self.read_blocks(first, out)
+    }
+
+    /// Fills as much of `out` as the fused kernel can, and says which part that was.
+    #[cfg(target_arch = "x86_64")]
+    fn read_fused(&self, first: usize, out: &mut [i16]) -> Option<Range<usize>> {
+        use crate::fused::{ALIGNMENT, Kernel, STEP_IDS};
+
+        let crate::source::Encoding::Base64 { prefix, header } = self.source.encoding else { return None };
+        let (kernel, text) = (Kernel::detect(self.source.id_type)?, self.source.memory.stable()?);
+        let offset_of = |index: usize| header + (first + index) * self.source.id_type.width();
+        // One of three consecutive lines of output begins where a base64 group does.
+        let lines = (out.as_ptr().addr().wrapping_neg() % ALIGNMENT / 2..).step_by(ALIGNMENT / 2);
+        let start = lines.take(3).find(|&index| offset_of(index).is_multiple_of(3))?;
+        let end = start + out.len().checked_sub(start + STEP_IDS)? / STEP_IDS * STEP_IDS + STEP_IDS;
+        let text = &text[prefix..][offset_of(start) / 3 * 4..offset_of(end) / 3 * 4];
+        kernel.decode(text, &mut out[start..end], self.highest_id() as i16, self.bypass_cache).then_some(start..end)
+    }
+
+    fn read_blocks<D: Id>(&self, first: usize, out: &mut [D]) -> Result<()> {
+        if out.is_empty() {
+            Ok(())
+        } else if self.source.id_type == D::TYPE {
             self.read_in_place(first, out)
         } else {
             with_id_type!(self.source.id_type, S => self.read_converted::<S, D>(first, out))
