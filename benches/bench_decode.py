@@ -46,14 +46,18 @@ def test_parsed(race, form, tokens):
 def test_body(race, form, tokens):
     reply = workload.reply(form, tokens)
     parsers = {"jiter": jiter.from_json, "orjson": orjson.loads, "json": json.loads}
-    rivals = {name: lambda parse=parse: peers.pybase64_numpy(form, parse(reply.body)) for name, parse in parsers.items()}
+    rivals = {
+        name: lambda parse=parse: peers.pybase64_numpy(form, parse(reply.body)) for name, parse in parsers.items()
+    }
     race_for(race, reply, ours(reply.body), rivals)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_one_thread(race, form):
     reply = workload.reply(form, 32_768)
-    race_for(race, reply, ours(reply.parsed, threads=1), {"pybase64": partial(peers.pybase64_numpy, form, reply.parsed)})
+    race_for(
+        race, reply, ours(reply.parsed, threads=1), {"pybase64": partial(peers.pybase64_numpy, form, reply.parsed)}
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -15,7 +15,9 @@ Ids = NDArray[Any]
 def _parts(form: str, reply: Any, b64decode: Callable[..., bytes]) -> list[Ids]:
     if form == "split":
         payloads = (reply["prompt_routed_experts"], reply["choices"][0]["routed_experts"])
-        return [np.frombuffer(b64decode(part["data"], validate=True), "<i2").reshape(part["shape"]) for part in payloads]
+        return [
+            np.frombuffer(b64decode(part["data"], validate=True), "<i2").reshape(part["shape"]) for part in payloads
+        ]
     if form == "vllm":
         file = b64decode(reply["choices"][0]["routed_experts"], validate=True)
         # Stepping over the header is faster than np.load, which also copies.

@@ -64,6 +64,8 @@ def _what_came_instead(body: bytes) -> FormatError | None:
         return FormatError(f"expected JSON, got an HTML page{named}. A proxy or gateway answered with an error page")
     if head.startswith(b"\x1f\x8b"):
         return FormatError("expected JSON, got gzip data: decompress it first")
+    if head.startswith(b"HTTP/"):
+        return FormatError("expected JSON, got HTTP headers: save the body alone")
     if is_event_stream(head):
         return FormatError("expected JSON, got a stream of server-sent events: read it with from_stream")
     return None

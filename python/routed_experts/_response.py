@@ -39,7 +39,7 @@ def from_response(
     prompt, (field, payload) = found.prompt_payload(), found.payload()
     if prompt is None and payload is None:
         if required:
-            raise MissingRoutingError(f"the reply has no routing for choice {choice}. {HOW_TO_ENABLE}")
+            raise no_routing(choice)
         return None
 
     if prompt_len is None:
@@ -64,6 +64,10 @@ def from_response(
         if is_unconfirmed:
             raise AlignmentError(f"{error}. usage may sum several prompts: pass prompt_len=") from None
         raise
+
+
+def no_routing(choice: int) -> MissingRoutingError:
+    return MissingRoutingError(f"the reply has no routing for choice {choice}. {HOW_TO_ENABLE}")
 
 
 def _unknown_lengths(choice: int, prompt_len: int | None, completion_len: int | None) -> AlignmentError:

@@ -9,7 +9,7 @@ from ._core import FormatError, MissingRoutingError
 from ._fields import Fields, fields_of
 from ._options import Options
 from ._reply import choice_fields, count_ids, raise_for_shared_payload, split_reply
-from ._response import HOW_TO_ENABLE, from_response
+from ._response import HOW_TO_ENABLE, from_response, no_routing
 from ._routing import RoutedExperts
 from ._sse import EventReader
 
@@ -57,6 +57,9 @@ class Stream:
         if not self._choices:
             raise FormatError("the stream is empty or cut off: it holds no choice")
 
+    def choice_indices(self) -> list[int]:
+        return sorted(self._choices)
+
     def reply_for(self, choice: int) -> Fields:
         choices = [{**fields, "index": index} for index, fields in self._choices.items()]
         owner = next(iter(self._choices))
@@ -80,7 +83,7 @@ class Stream:
                 "the stream has no routing. On vLLM this endpoint does not stream routing: turn streaming off, "
                 f"or use /inference/v1/generate. {HOW_TO_ENABLE}"
             )
-        raise MissingRoutingError(f"the stream has no routing for choice {choice}. {HOW_TO_ENABLE}")
+        raise no_routing(choice)
 
     def _chunks(self, events: Body | Iterable[Any], options: _core.Options) -> Iterator[Any]:
         if isinstance(events, BODY_TYPES):
@@ -135,11 +138,22 @@ class Stream:
             elif key == "meta_info" and (update := fields_of(value)) is not None:
                 value = {**(fields_of(held.get(key)) or {}), **{k: v for k, v in update.items() if v is not None}}
             held[key] = value
-        status = {**(fields_of(fields.get("meta_info")) or {}), **fields}
-        if status.get("finish_reason") is not None:
-            self._unfinished.discard(index)
-        elif "finish_reason" in status and "finish_reason" not in held:
+        if _is_unfinished(fields) and "finish_reason" not in held:
             self._unfinished.add(index)
+        else:
+            self._unfinished.discard(index)
+
+
+def is_partial_chunk(value: Any) -> bool:
+    """Whether parsed JSON is the first of several chunks, and not a whole reply."""
+    choices = value.get("choices") or [value] if isinstance(value, dict) else None
+    first = fields_of(choices[0]) if isinstance(choices, list) else None
+    return first is not None and ("delta" in first or (_is_unfinished(first) and not _has_routing(first)))
+
+
+def _is_unfinished(choice: Fields) -> bool:
+    status = {**(fields_of(choice.get("meta_info")) or {}), **choice}
+    return "finish_reason" in status and status["finish_reason"] is None
 
 
 def _has_routing(holder: Any) -> bool:

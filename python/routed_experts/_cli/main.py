@@ -1,0 +1,95 @@
+"""Arguments and exit codes."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from .. import __version__
+from . import decode, diff, inspect
+from .failure import FAILED, FAILURES, describe
+
+_FILE_HELP = "a reply as JSON, JSON Lines or saved SSE; - for standard input"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(FAILED, f"{self.prog}: {message}. See --help\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except FAILURES as error:
+        print(f"routed-experts: {describe(error)}", file=sys.stderr)
+        return FAILED
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="routed-experts", description="Read the expert routing in inference servers' replies.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("decode", help="decode a reply to a token-aligned int16 array")
+    command.add_argument("file", metavar="FILE", help=_FILE_HELP)
+    command.add_argument("-o", "--output", type=Path, metavar="OUT.npy", help="write the array here")
+    _add_reply_options(command, default_choice=0)
+    command.set_defaults(run=decode.run)
+
+    command = commands.add_parser("inspect", help="show form, shape, coverage, problems and load; exit 1 on problems")
+    command.add_argument("files", nargs="+", metavar="FILE", help=_FILE_HELP)
+    command.add_argument("--json", action="store_true", help="print one JSON list, for scripts")
+    command.add_argument("--plot", type=Path, metavar="OUT.png", help="draw the expert load (needs the plot extra)")
+    _add_reply_options(command, default_choice=None)
+    command.set_defaults(run=inspect.run)
+
+    command = commands.add_parser("diff", help="compare two replies by position; exit 1 if they differ")
+    command.add_argument("a", metavar="A", help=_FILE_HELP)
+    command.add_argument("b", metavar="B")
+    command.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
+    _add_reply_options(command, default_choice=0)
+    for name in diff.OPTIONS_OF_B:
+        flag = "--" + name.replace("_", "-")
+        command.add_argument(f"{flag}-b", type=int, metavar="N", help=f"{flag} for B, if it is not A's")
+    command.set_defaults(run=diff.run)
+    return parser
+
+
+def _add_reply_options(command: argparse.ArgumentParser, default_choice: int | None) -> None:
+    which = "every one" if default_choice is None else default_choice
+    command.add_argument(
+        "--choice", type=int, metavar="N", default=default_choice, help=f"its index (default: {which})"
+    )
+    for flag, meaning in [
+        ("--reply", "which reply of a JSON Lines file, counting from 0"),
+        ("--start", "the start position that the request asked for"),
+        ("--prompt-len", "prompt tokens, if the reply does not say"),
+        ("--completion-len", "completion tokens, if the reply does not say"),
+        ("--max-seq-len", "keep only the positions below N"),
+    ]:
+        command.add_argument(flag, type=int, metavar="N", help=meaning)
+    model = command.add_mutually_exclusive_group()
+    model.add_argument(
+        "--config", type=Path, help="the model's config.json or its folder; SGLang needs this or --layout"
+    )
+    model.add_argument("--layout", type=_three_numbers, metavar="L,K,E", help="layers, top-k and experts")
+    command.add_argument("--allow-surplus", action="store_true", help="drop rows past the last token")
+    command.add_argument("--on-missing", choices=["raise", "fill"], default="raise", help="fill: -1 for an absent part")
+
+
+def _three_numbers(text: str) -> tuple[int, int, int]:
+    try:
+        layers, top_k, num_experts = map(int, text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected three numbers such as 48,8,128, got {text!r}") from None
+    return layers, top_k, num_experts
