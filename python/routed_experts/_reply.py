@@ -8,9 +8,11 @@ from ._fields import Fields, fields_of
 from ._payload import Payload
 
 _NOTHING: Fields = {}
-_REPLY_KEYS = frozenset(
-    ["routed_experts", "prompt_routed_experts", "completion_routed_experts", "prompt_ids", "completion_ids"]
-) | frozenset(["token_ids", "prompt_token_ids", "output_ids", "meta_info", "sglext", "nvext", "message", "usage"])
+_REPLY_KEYS = {
+    *("routed_experts", "prompt_routed_experts", "completion_routed_experts"),
+    *("prompt_ids", "completion_ids", "prompt_token_ids", "token_ids", "output_ids"),
+    *("meta_info", "sglext", "nvext", "message", "usage"),
+}
 _LONGEST_QUOTE = 400
 
 
@@ -42,7 +44,7 @@ class Choice:
                 return self.name + key, payload
         if found := _nested_payload(self.fields):
             return self.name + found[0], found[1]
-        if self.reply is not self.fields and (found := _nested_payload(self.reply)):
+        if self.reply is not self.fields and (found := _shared_payload(self.reply)):
             if self.index != 0:
                 raise_for_shared_payload(found[0], owner=0, wanted=self.index)
             return found
@@ -143,6 +145,11 @@ def _pick(choices: Sequence[Any], wanted: int) -> tuple[int, Fields]:
             f"choices: expected a choice with index {wanted!r}, got none among the reply's {len(choices)}"
         )
     return found
+
+
+def _shared_payload(reply: Fields) -> tuple[str, Payload] | None:
+    payload = reply.get("routed_experts")
+    return _nested_payload(reply) if payload is None else ("routed_experts", payload)
 
 
 def _nested_payload(holder: Fields) -> tuple[str, Payload] | None:

@@ -17,12 +17,12 @@ TokenIds: TypeAlias = "NDArray[np.int64]"
 def as_token_ids(token_ids: ArrayLike) -> TokenIds:
     """A private copy."""
     try:
-        ids = np.array(token_ids)
+        ids = np.asarray(token_ids)
     except (TypeError, ValueError) as error:
         raise FormatError(f"token_ids: expected a flat sequence of integers: {error}") from error
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise FormatError(f"token_ids: expected a flat sequence of integers, got shape {ids.shape} of {ids.dtype}")
-    return ids.astype(np.int64, copy=False)
+    return ids.astype(np.int64)
 
 
 def common_prefix(held: TokenIds, ids: TokenIds) -> int:

@@ -136,3 +136,28 @@ fn decode_steps<const WIDTH: usize>(
     _mm512_movepi8_mask(faults) == 0
         && _mm512_cmpgt_epu16_mask(largest, _mm512_set1_epi16((highest + bias) as i16)) == 0
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A kernel that always gave up would still decode correctly, only slowly.
+    #[test]
+    fn vouches_for_what_the_base64_crate_wrote() {
+        for id_type in [IdType::U8, IdType::U16, IdType::I16, IdType::I32] {
+            let Some(kernel) = Kernel::detect(id_type) else { return };
+            let ids: Vec<i16> = (0..2 * STEP_IDS).map(|index| (index * 7 % 256) as i16).collect();
+            let bytes: Vec<u8> =
+                ids.iter().flat_map(|&id| i32::from(id).to_le_bytes().into_iter().take(id_type.width())).collect();
+            let mut text = vec![0; crate::codec::encoded_len(bytes.len())];
+            crate::codec::encode(&bytes, &mut text);
+            for bypass_cache in [false, true] {
+                let mut lines = [Line([0; 32]); 12];
+                let out = bytemuck::cast_slice_mut(&mut lines);
+                assert!(kernel.decode(&text, out, 255, bypass_cache));
+                assert_eq!(out, ids);
+                assert!(!kernel.decode(&text, out, 254, bypass_cache));
+            }
+        }
+    }
+}

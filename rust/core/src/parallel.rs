@@ -94,3 +94,27 @@ impl Drop for Crew {
         BUSY.fetch_sub(self.size, Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once() {
+        let mut runs = vec![0; 1000];
+        let count = |runs: &mut i32| {
+            *runs += 1;
+            Ok::<_, ()>(())
+        };
+        Crew::new(Some(4), usize::MAX).run(&mut runs, count).unwrap();
+        assert_eq!(runs, vec![1; 1000]);
+    }
+
+    #[test]
+    fn the_earliest_error_wins() {
+        for _ in 0..100 {
+            let fail_late = |task| if task >= 240 { Err(task) } else { Ok(()) };
+            assert_eq!(Crew::new(Some(4), usize::MAX).run(0..1000, fail_late), Err(240));
+        }
+    }
+}

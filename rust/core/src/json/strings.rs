@@ -34,11 +34,10 @@ pub fn unescape<'a>(body: &'a [u8], contents: &[u8]) -> Result<Cow<'a, str>, Fau
         return str::from_utf8(&body[start..end]).map(Cow::Borrowed).map_err(|_| Fault::NotUnicode);
     }
     // Reserved here because jiter would abort if it could not grow its tape.
-    let (mut tape, mut text) = (Vec::new(), String::new());
+    let mut tape = Vec::new();
     tape.try_reserve_exact(contents.len()).map_err(crate::Error::from)?;
     let mut jiter = Jiter::with_tape(&body[start - 1..=end], tape);
-    let unescaped = jiter.next_str().map_err(|error| Fault::from_jiter(&error, start - 1))?;
-    text.try_reserve_exact(unescaped.len()).map_err(crate::Error::from)?;
-    text.push_str(unescaped);
-    Ok(Cow::Owned(text))
+    jiter.next_str().map_err(|error| Fault::from_jiter(&error, start - 1))?;
+    // The tape now holds the unescaped string. Taking it spares a copy.
+    String::from_utf8(jiter.into_tape()).map(Cow::Owned).map_err(|_| Fault::NotUnicode)
 }

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import routed_experts as rx
+from routed_experts import MoeLayout, Problem, RoutedExperts
+from wire import DATA, GRANITE, SMALL, one_layer, rows, with_filler
+
+DENSE_FIRST = MoeLayout(3, 2, 8, [0])
+
+
+def test_a_trained_models_routing():
+    ids = np.load(DATA / "routing" / "granite.npy")
+    report = rx.check(ids, GRANITE)
+    assert (report.ok, report.coverage, report.raise_for_problems()) == (True, 1, None)
+    counts = [np.bincount(ids[:, layer].ravel(), minlength=32) for layer in range(24)]
+    assert np.array_equal(rx.expert_load(ids, GRANITE), counts)
+
+
+def test_missing_rows_are_no_fault_but_half_missing_ones_are():
+    layout = MoeLayout(1, 2, 256)
+    assert rx.check(one_layer([-1, -1], [-1, -1], [255, 3]), layout) == rx.Report(1 / 3, [])
+    assert rx.check(one_layer([-1, 3]), layout).problems == [Problem("half_missing", 0, 1, 0)]
+    assert rx.check([[[0, 0], [-1, -1], [1, 2]]], DENSE_FIRST).problems == [Problem("half_missing", 0, 1, 1)]
+
+
+def test_skipped_capture_is_one_problem():
+    report = rx.check(one_layer([0, 0], [0, 0], [0, 0], [2, 5], [0, 5]), SMALL)
+    assert report == rx.Report(2 / 5, [Problem("uncaptured", 0, 3, None)])
+    with pytest.raises(rx.InvalidRoutingError, match="uncaptured: tokens 0 to 2"):
+        report.raise_for_problems()
+
+
+def test_dense_layers_filler_and_top_1_zeros_are_no_fault():
+    assert rx.check(RoutedExperts.from_numpy(with_filler(rows(4, DENSE_FIRST)), padding=1), DENSE_FIRST).ok
+    assert rx.check([[[0]]], MoeLayout(1, 1, 8)).ok
+
+
+def test_ranges_span_threads_and_use_the_models_numbers():
+    ids = rows(600_000, DENSE_FIRST)[:, 1:]
+    ids[5:590_000, 1] = 3
+    ids[7, 0, 0] = 8
+    problems = rx.check(RoutedExperts.from_numpy(ids, start=100), DENSE_FIRST).problems
+    assert problems == [Problem("repeated", 105, 590_100, 2), Problem("out_of_range", 107, 108, 1)]
+
+
+@given(st.integers(2, 12), st.integers(1, 7), st.data())
+def test_one_repeat_is_found_anywhere(top_k, layers, data):
+    layout = MoeLayout(layers, top_k, 300)
+    ids = rows(300, layout)
+    token, layer = data.draw(st.integers(0, 299)), data.draw(st.integers(0, layers - 1))
+    a, b = data.draw(st.permutations(range(top_k)))[:2]
+    ids[token, layer, [a, b]] = max(ids[token, layer, [a, b]])
+    assert rx.check(ids, layout).problems == [Problem("repeated", token, token + 1, layer)]
+
+
+def test_load_leaves_out_filler_missing_rows_and_dense_layers():
+    ids = np.array([[[0, 0], [1, 4], [2, 7]], [[-1, -1]] * 3, [[1, 2]] * 3])
+    wanted = np.zeros((3, 8))
+    wanted[[1, 1, 2, 2], [1, 4, 2, 7]] = 1
+    for columns in (ids, ids[:, 1:]):
+        assert np.array_equal(rx.expert_load(RoutedExperts.from_numpy(columns, padding=1), DENSE_FIRST), wanted)
+    with pytest.raises(rx.InvalidRoutingError):
+        rx.expert_load(one_layer([8, 1]), SMALL)
+
+
+def test_diff_matches_sorting():
+    layout = MoeLayout(3, 2, 3)
+    a, b = rows(5000, layout), rows(5000, layout, seed=1)
+    a[200] = b[50] = -1
+    found = rx.diff(RoutedExperts.from_numpy(a, padding=1), RoutedExperts.from_numpy(b, start=100, dtype="int16"))
+    changed = (np.sort(a[100:-1]) != np.sort(b[:4899])).any(axis=2)
+    changed[[100, 50]] = False
+    assert found == rx.Diff(
+        4897, changed.any(axis=1).sum(), changed.sum(axis=0).tolist(), 100 + changed.any(axis=1).argmax()
+    )
+
+
+def test_diff_needs_the_same_columns_but_no_common_position():
+    assert rx.diff(rows(3), RoutedExperts.from_numpy(rows(3), start=9)).compared == 0
+    with pytest.raises(rx.AlignmentError):
+        rx.diff(rows(3), rows(3, DENSE_FIRST))

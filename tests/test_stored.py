@@ -1,0 +1,53 @@
+"""What users stored with version 0.1.0 must open in every later one."""
+
+import json
+import pickle
+
+import msgpack
+import numpy as np
+import pytest
+
+import routed_experts as rx
+from wire import DATA, assert_rows
+
+STORED = DATA / "stored" / "0.1.0"
+IDS = np.array([[[0, 0], [300, 44]], [[-1, -1], [-1, -1]], [[0, 0], [1, 2]]])
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("routing.protocol4.pickle", pickle.loads),
+        ("routing.protocol5.pickle", pickle.loads),
+        ("model_dump.msgpack", lambda data: rx.RoutedExperts(**msgpack.unpackb(data))),
+        ("model_dump.json", lambda data: rx.RoutedExperts(**json.loads(data))),
+    ],
+)
+def test_routing_opens(name, load):
+    assert_rows(load((STORED / name).read_bytes()), IDS, start=5, padding=1)
+
+
+def test_the_other_classes_open():
+    stored = pickle.loads((STORED / "objects.pickle").read_bytes())
+    assert stored["layout"] == rx.MoeLayout(2, 2, 512, [0])
+    assert_rows(stored["trajectory"].finish(3), IDS)
+    assert stored["trajectory"].shared_prefix([7, 8, 0]) == 2
+    assert stored["batch"].mask.tolist() == [True, False, True]
+    assert stored["report"] == rx.Report(1.0, [rx.Problem("repeated", 0, 1, 1)])
+    assert stored["diff"].compared == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error"),
+    [
+        (b"\x2c\x01\x2c\x00", b"\x2c\xf1\x2c\x00", rx.InvalidRoutingError),
+        (b"K\x03K\x02K\x02", b"K\x04K\x02K\x02", rx.FormatError),
+        (b"K\x05K\x01", b"K\x05K\x09", rx.FormatError),
+        (b"(K\x01C", b"(K\x02C", rx.FormatError),
+    ],
+)
+def test_loading_checks_like_any_other_input(old, new, error):
+    data = (STORED / "routing.protocol4.pickle").read_bytes()
+    assert data.count(old) == 1
+    with pytest.raises(error):
+        pickle.loads(data.replace(old, new))
