@@ -75,12 +75,11 @@ impl<'py> Builder for Objects<'_, 'py> {
                 .map_err(|_| error!(Limit, "the body holds an integer of {} digits", digits.len()))?,
             Leaf::Float(float) => objects::float(py, float)?,
             Leaf::Str(text) => PyString::from_bytes(py, text.as_bytes())?.into_any(),
-            Leaf::Text(range) => PyMemoryView::from(self.body)?.get_item(PySlice::new(
-                py,
-                range.start as isize,
-                range.end as isize,
-                1,
-            ))?,
+            Leaf::Text(range) => {
+                // `PySlice::new` leaks its integers in PyO3 0.30.
+                let slice = py.get_type::<PySlice>().call1((range.start, range.end))?;
+                PyMemoryView::from(self.body)?.get_item(slice)?
+            }
             Leaf::UnescapedText(text) => {
                 let copy = PyBytes::new_with(py, text.len(), |bytes| {
                     bytes.copy_from_slice(text.as_bytes());

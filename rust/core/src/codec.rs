@@ -39,7 +39,7 @@ impl Text<'_> {
         self.memory.size() - self.start
     }
 
-    /// How many bytes the text holds. Only its last characters are read.
+    /// How many bytes the text holds. Nothing is decoded, so damage outside a window stays unseen.
     pub fn decoded_len(self) -> Result<usize> {
         let chars = self.chars();
         if !chars.is_multiple_of(4) {
@@ -52,7 +52,9 @@ impl Text<'_> {
         if chars == 0 {
             return Ok(0);
         }
-        Ok(chars / 4 * 3 - 3 + self.decode_groups(chars / 4 - 1..chars / 4, &mut [0; 3])?)
+        let mut last = [0; 2];
+        self.memory.copy_to(self.memory.size() - 2, &mut last);
+        Ok(chars / 4 * 3 - last.iter().rev().take_while(|&&char| char == b'=').count())
     }
 
     /// Fills `out` from byte `offset` of the decoded text. The range must be within its length.
