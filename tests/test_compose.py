@@ -50,7 +50,7 @@ def test_the_window_counts_the_prompt(prompt_len, completion_len, window):
 def test_rows_past_the_window_are_not_decoded():
     ids = rows(3000)
     part = split(ids)
-    part["data"] = part["data"][:8000] + "????" + part["data"][8004:]
+    part["data"] = part["data"][:8000] + "?" * (len(part["data"]) - 8000)
     assert_rows(compose(part, None, 3000, 1, max_seq_len=1000), ids[:1000])
     with pytest.raises(rx.FormatError, match="offset 8000"):
         compose(part, None, 3000, 1)

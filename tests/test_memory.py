@@ -1,5 +1,6 @@
 """What is allocated, and when it is freed. Each scenario runs in a new process, whose memory is its own."""
 
+import gc
 import re
 import subprocess
 import sys
@@ -24,6 +25,11 @@ def scenario(function):
 
 def status(field="VmRSS"):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def live_objects():
+    gc.collect()
+    return sys.getallocatedblocks()
 
 
 def reset_peak():
@@ -124,8 +130,9 @@ def a_soak_keeps_memory_flat():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(call, [3_000] * 4))
-        before = status()
+        before, objects = status(), live_objects()
         assert sum(pool.map(call, [25_005] * 4)) == 100_020 // 3
+    assert live_objects() - objects < 1_000
     assert status() - before < 12 * MB, "more than one large result for each thread"
 
 

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Usage: package.sh WHEEL SDIST. Installs each, and the git URL, outside the checkout and runs the main job there.
+set -euo pipefail
+wheel=$(realpath "$1") sdist=$(realpath "$2")
+root=$(cd "$(dirname "$0")/../.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+unset PYO3_PYTHON
+export CARGO_TARGET_DIR=$scratch/target
+
+run_main_job() {
+    rm -rf venv out.npy
+    "$1" -m venv venv
+    venv/bin/python -m pip install --quiet "$2"
+    echo "== $(venv/bin/python --version): ${2##*/}"
+    venv/bin/routed-experts decode "$root/tests/data/replies/vllm_granite_chat.json" -o out.npy
+    venv/bin/python - "$root/tests/data/replies/vllm_granite_chat.0.npy" <<'PYTHON'
+import sys
+import numpy as np
+got = np.load("out.npy")
+sys.exit(0 if got.dtype == np.int16 and np.array_equal(got[:-1], np.load(sys.argv[1])) else "wrong routing")
+PYTHON
+}
+
+python=${PYTHON:-python3}
+for requirement in "$wheel" "$sdist" "git+file://$root"; do
+    run_main_job "$python" "$requirement"
+done
+
+# The wheel is abi3, so the whole suite must pass on another Python too.
+for other in ${SECOND_PYTHON:-} python3.1{4,3,2,1} "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1{4,3,2,1}*/bin/python; do
+    version=$("$other" --version 2>/dev/null) || continue
+    [ "${version%.*}" != "$("$python" --version | cut -d. -f1,2)" ] || continue
+    run_main_job "$other" "$wheel"
+    venv/bin/python -m pip install --quiet "pip>=25.1"
+    venv/bin/python -m pip install --quiet --group "$root/pyproject.toml:test"
+    venv/bin/pytest -q -p no:cacheprovider "$root/tests"
+    exit
+done
+echo "No second Python version found: set SECOND_PYTHON to one" >&2
+exit 1

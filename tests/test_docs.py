@@ -1,0 +1,43 @@
+"""Runs the examples in the README and the docs, and checks the output that they show."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import routed_experts
+from routed_experts._cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+
+
+def blocks(language):
+    """Each page's code blocks, but not those that the verifiers integration tests run."""
+    fence = re.compile(rf"(?<!<!-- needs: verifiers -->\n)^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
+    return [pytest.param(found, id=name) for name, text in PAGES.items() if (found := fence.findall(text))]
+
+
+@pytest.mark.parametrize("page", blocks("python"))
+def test_python_examples(page, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = {"__name__": "__main__"}
+    for code in page:
+        exec(code, names)
+        assert capsys.readouterr().out.splitlines() == re.findall(r"^\s*print\(.*\)  # (.*)$", code, re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", blocks("console"))
+def test_command_examples(page, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests" / "data" / "replies")
+    monkeypatch.setenv("COLUMNS", "80")
+    for session in page:
+        command, *shown = session.splitlines()
+        main(shlex.split(command.removeprefix("$ routed-experts ")))
+        shown = [line for line in shown if line != "..."]
+        assert capsys.readouterr().out.splitlines()[: len(shown)] == shown
+
+
+def test_every_public_name_is_documented():
+    assert [name for name in routed_experts.__all__ if not re.search(rf"`{name}\b", PAGES["api.md"])] == []
