@@ -23,9 +23,9 @@ def ours(reply, **options):
 
 def race_for(race, reply, contender, rivals, **settings):
     expected = reply.expected
-    settings.setdefault("rounds", 301 if reply.tokens <= 512 else 21 if reply.tokens <= 32_768 else 7)
-    # A small reply fits the cache, so its time would depend on which contender ran before it.
-    settings.setdefault("warm", reply.tokens <= 512)
+    settings.setdefault("rounds", 101 if reply.tokens <= 512 else 21 if reply.tokens <= 32_768 else 7)
+    # Caches and vector units take about 0.2 ms to warm, so a short call's time would depend on who ran before it.
+    settings.setdefault("lead_in", 8 if reply.tokens <= 512 else 0)
     race(contender, rivals, is_right=lambda got: np.array_equal(got, expected), nbytes=expected.nbytes, **settings)
 
 
@@ -50,6 +50,14 @@ def test_body(race, form, tokens):
         name: lambda parse=parse: peers.pybase64_numpy(form, parse(reply.body)) for name, parse in parsers.items()
     }
     race_for(race, reply, ours(reply.body), rivals)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_512_tokens_in_turn(race, form):
+    reply = workload.reply(form, 512)
+    race_for(
+        race, reply, ours(reply.parsed), {"pybase64": partial(peers.pybase64_numpy, form, reply.parsed)}, lead_in=0
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -11,7 +11,8 @@ from routed_experts import RoutedExperts, Trajectory, check, pack
 from workload import LAYOUT
 
 
-def test_100_turns(race):
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+def test_100_turns(race, cache):
     ids = workload.routing(60_000)
     turns = [RoutedExperts.from_numpy(ids[start : start + 600], start=start) for start in range(0, len(ids), 600)]
 
@@ -26,6 +27,7 @@ def test_100_turns(race):
         {"10 turns": partial(stitch, 10)},
         is_right=lambda got: len(got) in (6_000, 60_000) and np.array_equal(got, ids[: len(got)]),
         nbytes=ids.nbytes,
+        lead_in=3 if cache == "warm" else 0,
     )
 
 

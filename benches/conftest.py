@@ -29,7 +29,7 @@ def race(benchmark: Any, report: Callable[[str], None]) -> Callable[..., None]:
         nbytes: int,
         rounds: int = 21,
         keep: bool = False,
-        warm: bool = False,
+        lead_in: int = 0,
     ) -> None:
         for name, contender in {"ours": ours, **rivals}.items():
             assert is_right(contender()), name
@@ -44,19 +44,19 @@ def race(benchmark: Any, report: Callable[[str], None]) -> Callable[..., None]:
         def run_rivals() -> None:
             order.append(order.pop(0))
             for name in order:
-                if warm:
+                for _ in range(lead_in):
                     rivals[name]()
                 began = time.perf_counter()
                 call(rivals[name])
                 seconds[name].append(time.perf_counter() - began)
-            if warm:
+            for _ in range(lead_in):
                 ours()
 
         benchmark.pedantic(lambda: call(ours), setup=run_rivals, rounds=rounds, warmup_rounds=2)
         median = benchmark.stats.stats.median
         medians = {name: statistics.median(times[-rounds:]) for name, times in seconds.items()}
         benchmark.extra_info["rival_medians"] = medians
-        ratios = "  ".join(f"{name} {other * 1e3:.3g} ms = {other / median:.2f}x" for name, other in medians.items())
+        ratios = "  ".join(f"{name} {other * 1e3:.3g} ms = {other / median:.3g}x" for name, other in medians.items())
         report(f"{median * 1e3:8.3f} ms {nbytes / median / 1e9:5.1f} GB/s | {ratios}")
 
     return run

@@ -7,8 +7,8 @@ use crate::parallel::{Crew, TASK_BYTES};
 use crate::read::Reader;
 use crate::{Filler, IdType, Options, Result, Shape, Source, Storage, fail};
 
-/// A result this large will have left the cache before its owner reads it.
-const BEYOND_CACHE: usize = 4 << 20;
+/// A result this large does not fit in the cache of the core that writes it.
+const BEYOND_CACHE: usize = 1 << 20;
 
 pub struct Routing {
     pub storage: Storage,

@@ -11,7 +11,7 @@ const HUGE_PAGE: usize = 2 << 20;
 const MAP_FROM: usize = 2 * HUGE_PAGE;
 const RECYCLE_FROM: usize = 64 << 10;
 const RECYCLED_BYTES: usize = 64 << 20;
-const RECYCLED_BLOCKS: usize = 8;
+const RECYCLED_BLOCKS: usize = 256;
 
 /// Oldest first. Only ever taken with `try_lock`: a child forked while it was held must not wait.
 static RECYCLED: Mutex<Vec<Block>> = Mutex::new(Vec::new());
@@ -53,10 +53,9 @@ impl Block {
         }
         let Ok(mut blocks) = RECYCLED.try_lock() else { return };
         blocks.push(self);
-        while blocks.len() > RECYCLED_BLOCKS
-            || blocks.iter().map(|block| block.bytes().len()).sum::<usize>() > RECYCLED_BYTES
-        {
-            blocks.remove(0);
+        let mut bytes: usize = blocks.iter().map(|block| block.bytes().len()).sum();
+        while blocks.len() > RECYCLED_BLOCKS || bytes > RECYCLED_BYTES {
+            bytes -= blocks.remove(0).bytes().len();
         }
     }
 
