@@ -1,0 +1,32 @@
+"""The payload that verifiers passes around: `{data, shape, start, dtype}`, with base64 text in a memoryview."""
+
+from base64 import b64decode, b64encode
+from typing import Any
+
+import numpy as np
+
+from .._encode import encode
+from .._layout import MoeLayout
+from .._routing import RoutedExperts
+
+
+def as_view(text: str | bytes | memoryview) -> memoryview:
+    return memoryview(text.encode("ascii") if isinstance(text, str) else text)
+
+
+def to_prime(routing: RoutedExperts, layout: MoeLayout | None) -> dict[str, Any]:
+    """The form cannot mark filler, so it has none."""
+    payload: dict[str, Any] = encode(routing, "prime", layout=layout)
+    return {**payload, "data": as_view(payload["data"])}
+
+
+def cut(payload: dict[str, Any], end: int) -> dict[str, Any]:
+    """The positions below `end`, in the same type, and in a copy so that the whole text can be freed."""
+    held, layers, top_k = payload["shape"]
+    rows = max(0, end - payload["start"])
+    if rows >= held:
+        return payload
+    groups, spare_bytes = divmod(rows * layers * top_k * np.dtype(payload["dtype"]).itemsize, 3)
+    text, edge = as_view(payload["data"]), 4 * groups
+    last_group = b64encode(b64decode(text[edge : edge + 4])[:spare_bytes])
+    return {**payload, "data": memoryview(b"".join([text[:edge], last_group])), "shape": [rows, layers, top_k]}
