@@ -75,9 +75,11 @@ def _bind(wrapper: Function, original: Function) -> Function:
 
 
 def _replace(owner: Any, name: str, old: Function, new: Function) -> None:
-    # `from module import name` leaves a copy of the name in every module that ran it.
-    holders = list(sys.modules.values()) if isinstance(owner, ModuleType) else []
-    for holder in (owner, *holders):
-        # Not getattr, which would make lazy modules load.
-        if inspect.getattr_static(holder, name, None) is old:
+    holders = [owner]
+    if isinstance(owner, ModuleType):
+        # `from module import name` leaves a copy of the name in every module that ran it.
+        holders += [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
+    for holder in holders:
+        # Plain attribute access would make lazy modules load.
+        if object.__getattribute__(holder, "__dict__").get(name) is old:
             setattr(holder, name, new)

@@ -1,0 +1,140 @@
+"""What routing adds to one 32k-token response through the real InterceptionServer: CPU, and event-loop stalls."""
+
+import argparse
+import asyncio
+import gc
+import random
+import tempfile
+import time
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass, field
+from statistics import median
+from unittest.mock import patch
+
+from conversation import Conversation, assert_exact_routing, intercepting, train_config
+from qwen3_tokenizer import save_tokenizer
+from replay_server import RepeatingEngine, serving_elsewhere
+
+from routed_experts.verifiers import install, uninstall
+
+TOKENS = 32_768
+TEMPLATE_TOKENS = 9
+COMPLETION_LENGTHS = (1024, 8192)
+WARM_UP_ROUNDS = 3
+LOOP_TARGET = 1.5
+
+
+@dataclass(frozen=True)
+class Client:
+    name: str
+    transport: str | None  # None is verifiers without the drop-in
+    forms: tuple
+    cpu_target: float | None = None
+
+
+UPSTREAM = Client("upstream", None, ("prime",))
+CLIENTS = [
+    UPSTREAM,
+    Client("drop-in", "httpx", ("prime", "vllm"), 0.6),
+    Client("drop-in, aiohttp", "aiohttp", ("prime", "vllm"), 0.35),
+]
+
+
+@dataclass
+class Samples:
+    cpu: list = field(default_factory=list)
+    longest_callback: list = field(default_factory=list)
+
+
+@contextmanager
+def timing_callbacks():
+    """Wall time, so that waiting for the GIL counts as a stall."""
+    durations, run = [], asyncio.Handle._run
+
+    def timed(handle):
+        began = time.perf_counter()
+        run(handle)
+        durations.append(time.perf_counter() - began)
+
+    with patch.object(asyncio.Handle, "_run", timed):
+        yield durations
+
+
+async def time_one_response(chat, text, samples):
+    gc.collect()
+    with timing_callbacks() as durations:
+        await asyncio.sleep(0)
+        began = time.process_time()
+        await chat.say(text)
+        samples.cpu.append(1e3 * (time.process_time() - began))
+        samples.longest_callback.append(1e3 * max(durations))
+
+
+async def measure(engines, tokenizer_folder, text, rounds):
+    results = {(client, form): Samples() for client in CLIENTS for form in (None, *client.forms)}
+    order, shuffler = list(results), random.Random(0)
+    async with AsyncExitStack() as stack:
+        # A server keeps its model clients, so each transport needs its own.
+        servers = {client: await stack.enter_async_context(intercepting()) for client in CLIENTS}
+        for number in range(WARM_UP_ROUNDS + rounds):
+            shuffler.shuffle(order)
+            for client, form in order:
+                install(transport=client.transport) if client.transport else uninstall()
+                chat = Conversation(*servers[client], train_config(engines[form].url, tokenizer_folder))
+                await time_one_response(chat, text, results[client, form] if number >= WARM_UP_ROUNDS else Samples())
+                if number == 0:
+                    assert len(chat.trace.branches[0].token_ids) == TOKENS, len(chat.trace.branches[0].token_ids)
+                    if form:
+                        assert_exact_routing(chat.trace, engines[form])
+                chat.end()
+    return results
+
+
+def report(results):
+    def added_cpu(client, form):
+        return median(on - off for on, off in zip(results[client, form].cpu, results[client, None].cpu, strict=True))
+
+    def against(ratio, target):
+        return f"{ratio:.2f}" + (f" ({'meets' if ratio <= target else 'MISSES'} {target})" if target else "")
+
+    print("| Client | Routing | CPU, ms | Added, ms | Of upstream's | Longest callback, ms | Of routing off |")
+    print("|---|---|---|---|---|---|---|")
+    for (client, form), samples in results.items():
+        stall = median(samples.longest_callback)
+        added = cpu_ratio = stall_ratio = ""
+        if form:
+            added = f"{added_cpu(client, form):.0f}"
+            cpu_ratio = against(added_cpu(client, form) / added_cpu(UPSTREAM, "prime"), client.cpu_target)
+            stall_off = median(results[client, None].longest_callback)
+            stall_ratio = against(stall / stall_off, client.transport and LOOP_TARGET)
+        cells = [
+            client.name,
+            form or "off",
+            f"{median(samples.cpu):.0f}",
+            added,
+            cpu_ratio,
+            f"{stall:.1f}",
+            stall_ratio,
+        ]
+        print(f"| {' | '.join(cells)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=21)
+    rounds = parser.parse_args().rounds
+    with tempfile.TemporaryDirectory() as folder:
+        word, stop = save_tokenizer(folder).encode(" word<|im_end|>")
+        for completion_len in COMPLETION_LENGTHS:
+            # Upstream cannot read vLLM 0.35's logprobs, so every contender gets the older ones.
+            model = {"layers": 48, "top_k": 8, "num_experts": 128, "older_logprobs": True}
+            completion = [word] * (completion_len - 1) + [stop]
+            engines = {form: RepeatingEngine(completion, form, **model) for form in (None, "prime", "vllm")}
+            text = " word" * (TOKENS - completion_len - TEMPLATE_TOKENS)
+            print(f"\n{TOKENS} tokens, {completion_len} of them sampled; 48 x 8 uint8; medians of {rounds} rounds\n")
+            with serving_elsewhere(list(engines.values())):
+                report(asyncio.run(measure(engines, folder, text, rounds)))
+
+
+if __name__ == "__main__":
+    main()
