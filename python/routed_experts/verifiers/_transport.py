@@ -7,6 +7,7 @@ from typing import Any
 from ._hooks import Function, Hook
 
 _LEGACY_UTILS = "verifiers.legacy.utils.client_utils"
+_CHUNK_BYTES = 1 << 20
 
 
 def hooks(has_legacy_clients: bool) -> list[Hook]:
@@ -38,4 +39,14 @@ def _setup_openai_client(http_client: Function, original: Function, config: Any)
 def _moved(sdk: Any, http_client: Function, limits: Any) -> Any:
     """The same SDK client on another HTTP client. The old one has opened no connection, so needs no closing."""
     old = sdk._client
-    return sdk.with_options(http_client=http_client(timeout=old.timeout, headers=old.headers, limits=limits))
+    new = http_client(
+        timeout=old.timeout, headers=old.headers, limits=limits, event_hooks={"response": [_read_in_bulk]}
+    )
+    return sdk.with_options(http_client=new)
+
+
+async def _read_in_bulk(response: Any) -> None:
+    """httpx-aiohttp hands over 16 KiB at a time, which makes a long reply a third dearer, and has no setting for it."""
+    stream: Any = getattr(response.stream, "_stream", None)
+    if hasattr(stream, "CHUNK_SIZE"):
+        stream.CHUNK_SIZE = _CHUNK_BYTES
