@@ -83,15 +83,21 @@ async def time_one_response(chat, text, samples):
         samples.longest_callback.append(1e3 * max(durations))
 
 
+def one_round(shuffler):
+    """A client's runs stay together, so that a machine whose speed drifts treats routing on and off alike."""
+    for client in shuffler.sample(CLIENTS, len(CLIENTS)):
+        forms = [None, *client.forms]
+        yield from ((client, form) for form in shuffler.sample(forms, len(forms)))
+
+
 async def measure(engines, tokenizer_folder, text, rounds):
     results = {(client, form): Samples() for client in CLIENTS for form in (None, *client.forms)}
-    order, shuffler = list(results), random.Random(0)
+    shuffler = random.Random(0)
     async with AsyncExitStack() as stack:
         # A server keeps its model clients, so each transport needs its own.
         servers = {client: await stack.enter_async_context(intercepting()) for client in CLIENTS}
         for number in range(WARM_UP_ROUNDS + rounds):
-            shuffler.shuffle(order)
-            for client, form in order:
+            for client, form in one_round(shuffler):
                 install(transport=client.transport) if client.transport else uninstall()
                 chat = Conversation(*servers[client], train_config(engines[form].url, tokenizer_folder))
                 await time_one_response(chat, text, results[client, form] if number >= WARM_UP_ROUNDS else Samples())
@@ -118,8 +124,8 @@ def report(results):
         if form:
             added = f"{added_cpu(client, form):.0f}"
             cpu_ratio = against(added_cpu(client, form) / added_cpu(UPSTREAM, "prime"), client.cpu_target)
-            stall_off = median(results[client, None].longest_callback)
-            stall_ratio = against(stall / stall_off, client.transport and LOOP_TARGET)
+            pairs = zip(samples.longest_callback, results[client, None].longest_callback, strict=True)
+            stall_ratio = against(median(on / off for on, off in pairs), client.transport and LOOP_TARGET)
         cells = [
             client.name,
             form or "off",
@@ -134,7 +140,7 @@ def report(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=31)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
         word, stop = save_tokenizer(folder).encode(" word<|im_end|>")
