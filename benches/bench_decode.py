@@ -72,6 +72,8 @@ def test_one_thread(race, form):
 def test_results_kept(race, form):
     reply = workload.reply(form, 32_768)
     rivals = {"pybase64": partial(peers.pybase64_numpy, form, reply.parsed), "copy": reply.expected.copy}
+    # A virtual machine is several times slower on memory that it has not touched lately.
+    np.ones(80 * reply.expected.nbytes, np.uint8)
     race_for(race, reply, ours(reply.parsed), rivals, keep=True)
 
 

@@ -50,6 +50,16 @@ def test_a_batch_large_enough_for_threads():
     assert batch.mask.flags.writeable
 
 
+@pytest.mark.parametrize("dtype", ["int16", "int32", "int64"])
+@pytest.mark.parametrize("offset", [0, 1, 7])
+def test_a_large_out_at_any_alignment(dtype, offset):
+    layout = MoeLayout(7, 3, 300)
+    ids = np.random.default_rng(0).integers(0, 300, (30_001, 7, 3))
+    memory = np.full(offset + ids.size + 1, -7, dtype)
+    rx.pack([ids[:1], ids[1:]], [1, 30_000], layout=layout, dtype=dtype, out=memory[offset:-1].reshape(ids.shape))
+    assert np.array_equal(memory, np.r_[[-7] * offset, ids.ravel(), -7])
+
+
 def test_offsets_count_tokens():
     assert rx.pack([R, R], [31, 31], layout=SMALL).offsets.tolist() == [0, 31, 62]
 

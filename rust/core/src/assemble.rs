@@ -5,10 +5,8 @@ use std::ops::Range;
 use crate::ids::Id;
 use crate::parallel::{Crew, TASK_BYTES};
 use crate::read::Reader;
+use crate::storage::BEYOND_CACHE;
 use crate::{Filler, IdType, Options, Result, Shape, Source, Storage, fail};
-
-/// A result this large does not fit in the cache of the core that writes it.
-const BEYOND_CACHE: usize = 1 << 20;
 
 pub struct Routing {
     pub storage: Storage,

@@ -29,6 +29,9 @@ mod shape;
 mod source;
 pub mod stats;
 mod storage;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod streaming;
 pub mod wire;
 
 pub use assemble::{Plan, Routing, assemble};

@@ -97,6 +97,10 @@ impl<'a> Packing<'a> {
 
     fn store<D: Id>(&self, block: &[i16], shape: Shape, out: &mut [D]) {
         let Some(kept) = &self.kept else {
+            #[cfg(target_arch = "x86_64")]
+            if self.shape.ids() * size_of::<D>() >= crate::storage::BEYOND_CACHE {
+                return crate::streaming::widen(block, out);
+            }
             convert(block, out);
             return;
         };

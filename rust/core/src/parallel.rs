@@ -29,6 +29,8 @@ fn cores() -> usize {
 pub struct Crew {
     size: usize,
     spread: bool,
+    /// Whether the extra threads stop when other calls need their cores.
+    gives_way: bool,
 }
 
 impl Crew {
@@ -41,7 +43,7 @@ impl Crew {
             None => cores().saturating_sub(BUSY.load(Relaxed)).clamp(1, useful.min(MAX_DEFAULT_THREADS)),
         };
         BUSY.fetch_add(size, Relaxed);
-        Self { size, spread: true }
+        Self { size, spread: true, gives_way: requested.is_none() }
     }
 
     /// Starts every thread at the first task, for a search. By default they start far apart, so
@@ -66,6 +68,9 @@ impl Crew {
         let take_tasks = |worker: usize| {
             let first = if self.spread { worker * tasks.len() / self.size } else { 0 };
             for index in (first..tasks.len()).chain(0..first) {
+                if worker > 0 && self.gives_way && BUSY.load(Relaxed) > cores() {
+                    return;
+                }
                 if index > first_failure.load(Relaxed) {
                     continue;
                 }

@@ -7,6 +7,8 @@ use memmap2::MmapMut;
 
 use crate::{Result, error};
 
+/// A result this large does not fit in the cache of the core that writes it.
+pub const BEYOND_CACHE: usize = 1 << 20;
 const HUGE_PAGE: usize = 2 << 20;
 const MAP_FROM: usize = 2 * HUGE_PAGE;
 const RECYCLE_FROM: usize = 64 << 10;
