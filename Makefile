@@ -43,7 +43,7 @@ test-integration: wheel
 
 bench: .venv/built
 	mkdir -p build
-	$(BIN)/pytest -q benches --benchmark-json build/bench.json
+	$(BIN)/pytest -q -c benches/pytest.ini benches --benchmark-json=build/bench.json
 	$(BIN)/python benches/chart.py build/bench.json build/speed.png
 
 bench-verifiers: wheel
