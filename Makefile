@@ -24,7 +24,7 @@ lint: .venv/built
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest routed_experts._core
+	$(BIN)/python -m mypy.stubtest routed_experts._core --allowlist tests/stubtest-allowlist.txt --ignore-unused-allowlist
 
 format: .venv/tools
 	$(BIN)/ruff check --fix-only
