@@ -55,6 +55,12 @@ def test_one_repeat_is_found_anywhere(top_k, layers, data):
     assert rx.check(ids, layout).problems == [Problem("repeated", token, token + 1, layer)]
 
 
+def test_a_shape_that_is_not_the_layouts():
+    for shape in [(0, 2, 2), (0, 2**40, 2)]:
+        with pytest.raises(rx.AlignmentError, match="the layout expects 1 layers"):
+            rx.check(RoutedExperts(shape=shape, data=b""), SMALL)
+
+
 def test_load_leaves_out_filler_missing_rows_and_dense_layers():
     ids = np.array([[[0, 0], [1, 4], [2, 7]], [[-1, -1]] * 3, [[1, 2]] * 3])
     wanted = np.zeros((3, 8))

@@ -63,6 +63,12 @@ def test_arrays_of_any_integer_type_and_order(dtype):
     assert_rows(rx.decode(np.asfortranarray(R.astype(dtype))[::-2]), R[::-2])
 
 
+def test_a_list_of_one_array_per_token():
+    assert_rows(rx.decode(list(R)), R)
+    with pytest.raises(rx.FormatError, match="rectangular"):
+        rx.decode([R[0], R[1, :, :1]])
+
+
 def test_decode_keeps_what_the_payload_says():
     assert_rows(rx.decode({"data": prime(R)["data"], "shape": [6, 1, 2], "start": 4}), R, start=4)
     for dtype in ("int8", "int16", "int32"):

@@ -27,6 +27,8 @@ def to_source(payload: Payload, field: str, options: Options, like: Source | Non
     if isinstance(payload, Source):
         return payload.renamed(field)
     if isinstance(payload, (list, tuple)):
+        if payload and isinstance(payload[0], np.ndarray):  # one array for each token
+            return array_source(payload, field)
         return Source.from_lists(field, payload, like, options)
     if hasattr(payload, "__array__"):
         return array_source(payload, field)

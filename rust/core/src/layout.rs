@@ -93,9 +93,9 @@ pub(crate) struct Columns {
 impl Columns {
     pub fn new(source: &Source, layout: Option<&Layout>) -> Result<Self> {
         let shape = source.shape;
+        layout.map_or(Ok(()), |layout| layout.check_shape(source))?;
         let mut is_moe = filled_vec(true, shape.layers())?;
         if let Some(layout) = layout {
-            layout.check_shape(source)?;
             for (column, flag) in is_moe.iter_mut().enumerate() {
                 *flag = layout.is_moe[layout.layer_of(shape, column)];
             }

@@ -11,4 +11,4 @@ $venv/bin/python -m pip install --quiet --force-reinstall --no-deps "$wheel"
 
 isolate=(unshare --net)
 [ "$(id -u)" = 0 ] || isolate+=(--map-root-user)
-PATH=$PATH:/usr/sbin:/sbin "${isolate[@]}" sh -c "ip link set lo up && exec $venv/bin/pytest -q tests/integration/ray"
+PATH=$PATH:/usr/sbin:/sbin "${isolate[@]}" sh -c "ip link set lo up && exec $venv/bin/pytest -q --noconftest tests/integration/ray"
