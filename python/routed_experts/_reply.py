@@ -44,7 +44,7 @@ class Choice:
                 return self.name + key, payload
         if found := _nested_payload(self.fields):
             return self.name + found[0], found[1]
-        if self.reply is not self.fields and (found := _shared_payload(self.reply)):
+        if self.reply is not self.fields and (found := find_payload(self.reply)):
             if self.index != 0:
                 raise_for_shared_payload(found[0], owner=0, wanted=self.index)
             return found
@@ -147,9 +147,10 @@ def _pick(choices: Sequence[Any], wanted: int) -> tuple[int, Fields]:
     return found
 
 
-def _shared_payload(reply: Fields) -> tuple[str, Payload] | None:
-    payload = reply.get("routed_experts")
-    return _nested_payload(reply) if payload is None else ("routed_experts", payload)
+def find_payload(holder: Fields) -> tuple[str, Payload] | None:
+    """The field and value of the routing in `holder` or in a part of it."""
+    payload = holder.get("routed_experts")
+    return _nested_payload(holder) if payload is None else ("routed_experts", payload)
 
 
 def _nested_payload(holder: Fields) -> tuple[str, Payload] | None:

@@ -8,7 +8,7 @@ from ._body import BODY_TYPES, Body, parse, to_utf8
 from ._core import FormatError, MissingRoutingError
 from ._fields import Fields, fields_of
 from ._options import Options
-from ._reply import choice_fields, count_ids, raise_for_shared_payload, split_reply
+from ._reply import choice_fields, count_ids, find_payload, raise_for_shared_payload, split_reply
 from ._response import HOW_TO_ENABLE, from_response, no_routing
 from ._routing import RoutedExperts
 from ._sse import EventReader
@@ -65,10 +65,8 @@ class Stream:
         owner = next(iter(self._choices))
         choices[0] |= self._shared
         wanted = self._choices.get(choice)
-        if wanted is not None and choice != owner and not _has_routing(wanted):
-            for key, holder in self._shared.items():
-                if _has_routing(holder):
-                    raise_for_shared_payload(f"{key}.routed_experts", owner=owner, wanted=choice)
+        if self._shared and wanted is not None and choice != owner and not _has_routing(wanted):
+            raise_for_shared_payload(f"{next(iter(self._shared))}.routed_experts", owner=owner, wanted=choice)
         return {**self._reply, "choices": choices}
 
     def explain_absence(self, choice: int, *, required: bool) -> None:
@@ -157,6 +155,4 @@ def _is_unfinished(choice: Fields) -> bool:
 
 
 def _has_routing(holder: Any) -> bool:
-    fields = fields_of(holder) or {}
-    nested = (fields_of(fields.get(key)) or {} for key in ("meta_info", "engine_data"))
-    return any(inner.get("routed_experts") is not None for inner in (fields, *nested))
+    return find_payload(fields_of(holder) or {}) is not None
