@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from numbers import Integral
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from . import _core
 from ._core import AlignmentError, Block, RoutingError
 from ._layout import MoeLayout
-from ._options import Options
+from ._options import DEFAULTS, Options
 from ._payload import Payload, rows_source, to_source
 from ._routing import RoutedExperts, check_pickle_version, wrap
 from ._token_history import as_token_ids, check_same_history, common_prefix
@@ -78,7 +77,7 @@ class Trajectory:
         if routing is None:
             return
         if not isinstance(routing, RoutedExperts):
-            routing = wrap(_core.decode(to_source(routing, "routing", self._options), _core.Options()))
+            routing = wrap(_core.decode(to_source(routing, "routing", self._options), DEFAULTS))
         turn, held = routing[: len(routing) - routing.padding], len(self)
         known_ids = self._token_ids
         if token_ids is not None:
@@ -93,9 +92,10 @@ class Trajectory:
                 f"That leaves a gap: positions {held} to {turn.start - 1} have no rows"
             )
         columns = turn[:0].copy() if self._columns is None else self._columns
+        # There are no rows to compare, so this only checks layers and top_k.
         _core.compare(rows_source(columns, "the trajectory"), rows_source(turn), self._options)
 
-        first = max(0, bisect_right(self._segments, turn.start, key=attrgetter("start")) - 1)
+        first = bisect_right(self._segments, turn.start, key=_end)
         merged = [self._merge(segment, turn) for segment in self._segments[first:]]
         added = [self._keep(turn[held - turn.start :])] if _end(turn) > held else []
 
