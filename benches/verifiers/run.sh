@@ -6,4 +6,4 @@ here=$(cd "$(dirname "$0")" && pwd)
 source "$here/../../tests/integration/verifiers/prepare.sh"
 
 prepare_venv 0.4.0 "$wheel"
-PYTHONPATH=$INTEGRATION "$VENV/bin/python" "$here/routing_cost.py" "${@:2}"
+PYTHONPATH=$INTEGRATION:$INTEGRATION/../.. "$VENV/bin/python" "$here/routing_cost.py" "${@:2}"

@@ -1,7 +1,6 @@
 """A loopback inference server with known routing. It encodes with numpy alone, so it checks our codec too."""
 
 import base64
-import io
 import json
 import threading
 from contextlib import contextmanager
@@ -9,6 +8,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+
+import wire
 
 SHAPED_FORMS = ["vllm", "prime", "dynamo", "split", "split_lists", "lists", "nemo"]
 FORMS = [*SHAPED_FORMS, "sglang"]
@@ -83,40 +84,28 @@ class Engine:
     def _add_routing(self, reply, choice, rows, prompt_rows, start):
         match self.form:
             case "vllm":
-                file = io.BytesIO()
-                np.save(file, rows.astype("uint8" if self.num_experts <= 256 else "uint16"))
-                choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+                choice["routed_experts"] = wire.vllm(rows, "uint8" if self.num_experts <= 256 else "uint16")
             case "prime":
                 choice["routed_experts"] = _prime(rows, start)
             case "dynamo":
                 reply["nvext"] = {"routed_experts": _prime(rows, start)}
             case "split":
-                reply["prompt_routed_experts"] = _split_part(rows[:prompt_rows])
-                choice["routed_experts"] = _split_part(rows[prompt_rows:])
+                reply["prompt_routed_experts"] = wire.split(rows[:prompt_rows])
+                choice["routed_experts"] = wire.split(rows[prompt_rows:])
             case "split_lists":
                 reply["prompt_routed_experts"] = rows[:prompt_rows].tolist()
                 choice["routed_experts"] = rows[prompt_rows:].tolist() or None
             case "lists":
                 choice["routed_experts"] = rows.tolist()
             case "nemo":
-                padded = np.concatenate([rows, np.zeros((1, *rows.shape[1:]), int)])
-                text = f"nrlre1:int16:{'x'.join(map(str, padded.shape))}:{_base64(padded, 'int16')}"
-                choice.setdefault("message", {})["routed_experts"] = text
+                choice.setdefault("message", {})["routed_experts"] = wire.nemo(rows)
             case "sglang":
-                reply["sglext"] = {"routed_experts": _base64(rows, "int32")}
-
-
-def _base64(rows, dtype):
-    return base64.b64encode(rows.astype(dtype).tobytes()).decode()
+                reply["sglext"] = {"routed_experts": wire.sglang(rows)}
 
 
 def _prime(rows, start):
     dtype = "int16" if rows.min(initial=0) < 0 else "uint8" if rows.max(initial=0) < 256 else "uint16"
-    return {"data": _base64(rows, dtype), "shape": list(rows.shape), "start": start, "dtype": dtype}
-
-
-def _split_part(rows):
-    return {"encoding": "base64", "dtype": "int16", "shape": list(rows.shape), "data": _base64(rows, "int16")}
+    return wire.prime(rows, dtype, start=start)
 
 
 def read_prime(payload):
