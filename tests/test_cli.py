@@ -35,6 +35,16 @@ def test_as_a_module_from_standard_input_without_asserts(tmp_path):
     assert (failed.returncode, failed.stderr.count(b"\n")) == (2, 1)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs /dev/stdout")
+def test_a_pipe_gets_the_array_alone():
+    command = [sys.executable, "-m", "routed_experts", "decode", REPLIES / CHAT, "-o", "/dev/stdout"]
+    done = subprocess.run(command, capture_output=True, check=True)
+    wanted = io.BytesIO()
+    np.save(wanted, expected(CHAT).astype(np.int16))
+    assert done.stdout == wanted.getvalue()
+    assert b"vllm form" in done.stderr
+
+
 def test_flags(run, tmp_path):
     name = "sglang_granite_generate_start10.json"
     (tmp_path / "config.json").write_text(

@@ -1,10 +1,12 @@
 """`routed-experts decode`."""
 
+import sys
 from argparse import Namespace
 
 import numpy as np
+from numpy.lib import format as npy
 
-from .output import replacing
+from .output import is_standard_output, replacing
 from .reading import decode_each, decode_only, layout_of
 
 
@@ -15,7 +17,10 @@ def run(args: Namespace) -> int:
             print(decoded.summary())
         return 0
     decoded = decode_only(args.file, args, layout)
+    report = sys.stderr if is_standard_output(args.output) else sys.stdout
     with replacing(args.output, [args.file]) as file:
-        np.save(file, np.asarray(decoded.routing))
-    print(f"{decoded.summary()}\nwrote {args.output}")
+        # Not np.save: it asks for the file's position, which a pipe lacks.
+        npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(np.asarray(decoded.routing)))
+        file.write(decoded.routing.data)
+    print(f"{decoded.summary()}\nwrote {args.output}", file=report)
     return 0
