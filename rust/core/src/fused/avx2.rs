@@ -1,4 +1,6 @@
 //! The kernel for AVX2. Its tables have 16 entries, so a character is looked up by each of its nibbles.
+//!
+//! Moving bytes between the halves of a vector is slow, so each half decodes its own run of 24 ids.
 
 use std::arch::x86_64::*;
 
@@ -35,13 +37,23 @@ const TABLES: Tables = {
     tables
 };
 
-/// Moves the 12 bytes of four 24-bit groups to the front of their half.
-const SQUEEZE: [[u8; 16]; 2] = [[2, 1, 0, 6, 5, 4, 10, 9, 8, 14, 13, 12, 0, 0, 0, 0]; 2];
+/// A shuffle that puts `count` bytes of four 24-bit groups, from byte `first` on, at `place`, `stride` apart.
+/// Both ends wrap around, and the other bytes become zero.
+const fn gather(first: usize, count: usize, place: usize, stride: usize) -> [[u8; 16]; 2] {
+    let (mut table, mut index) = ([0x80; 16], 0);
+    while index < count {
+        let byte = (first + index) % 12;
+        table[(place + index * stride) % 16] = (byte / 3 * 4 + 2 - byte % 3) as u8;
+        index += 1;
+    }
+    [table; 2]
+}
 
-/// 32 characters as 24 bytes, in words 0 to 2 and 4 to 6. Sets a bit in `faults` for any that is not base64.
+/// 16 characters for each half, as 24-bit groups. Sets a bit in `faults` for any that is not base64.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn decode_vector(chars: __m256i, faults: &mut __m256i) -> __m256i {
+fn decode_groups(left: [u8; 16], right: [u8; 16], faults: &mut __m256i) -> __m256i {
+    let chars = _mm256_setr_m128i(bytemuck::cast(left), bytemuck::cast(right));
     let high = _mm256_and_si256(_mm256_srli_epi32::<4>(chars), _mm256_set1_epi8(15));
     let allowed = _mm256_shuffle_epi8(bytemuck::cast(TABLES.allowed), chars);
     let bit = _mm256_shuffle_epi8(bytemuck::cast(TABLES.bits), high);
@@ -49,23 +61,50 @@ fn decode_vector(chars: __m256i, faults: &mut __m256i) -> __m256i {
     let offset = _mm256_shuffle_epi8(bytemuck::cast(TABLES.offsets), high);
     let sextets = _mm256_min_epu8(_mm256_add_epi8(chars, offset), _mm256_set1_epi8(63));
     let pairs = _mm256_maddubs_epi16(sextets, _mm256_set1_epi16(1 << 8 | 1 << 6));
-    let groups = _mm256_madd_epi16(pairs, _mm256_set1_epi32(1 << 16 | 1 << 12));
-    _mm256_shuffle_epi8(groups, bytemuck::cast(SQUEEZE))
+    _mm256_madd_epi16(pairs, _mm256_set1_epi32(1 << 16 | 1 << 12))
 }
 
-/// 128 characters as 96 bytes.
+/// 64 characters for each half, as bytes.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn decode_lines(text: &[u8; 128], faults: &mut __m256i) -> [__m256i; 3] {
-    _mm_prefetch::<_MM_HINT_T1>(text.as_ptr().wrapping_add(PREFETCH_DISTANCE).cast());
-    _mm_prefetch::<_MM_HINT_T1>(text.as_ptr().wrapping_add(PREFETCH_DISTANCE + 64).cast());
-    let chars: [__m256i; 4] = bytemuck::cast(*text);
-    // Each vector's six words are rotated to where they lie in the output.
-    let a = _mm256_permutevar8x32_epi32(decode_vector(chars[0], faults), _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 3, 3));
-    let b = _mm256_permutevar8x32_epi32(decode_vector(chars[1], faults), _mm256_setr_epi32(2, 4, 5, 6, 3, 3, 0, 1));
-    let c = _mm256_permutevar8x32_epi32(decode_vector(chars[2], faults), _mm256_setr_epi32(5, 6, 3, 3, 0, 1, 2, 4));
-    let d = _mm256_permutevar8x32_epi32(decode_vector(chars[3], faults), _mm256_setr_epi32(3, 3, 0, 1, 2, 4, 5, 6));
-    [_mm256_blend_epi32::<0xc0>(a, b), _mm256_blend_epi32::<0xf0>(b, c), _mm256_blend_epi32::<0xfc>(c, d)]
+fn decode_bytes(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -> [__m256i; 3] {
+    const PLACES: [[[u8; 16]; 2]; 4] =
+        [gather(0, 12, 0, 1), gather(0, 12, 12, 1), gather(0, 12, 8, 1), gather(0, 12, 4, 1)];
+    let mut bytes: [__m256i; 4] = bytemuck::cast(PLACES);
+    for (index, slot) in bytes.iter_mut().enumerate() {
+        *slot = _mm256_shuffle_epi8(decode_groups(left[index], right[index], faults), *slot);
+    }
+    let [a, b, c, d] = bytes;
+    [_mm256_blend_epi32::<0x88>(a, b), _mm256_blend_epi32::<0xcc>(b, c), _mm256_blend_epi32::<0xee>(c, d)]
+}
+
+/// 32 characters for each half, as bytes widened to 16 bits.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn decode_widened(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -> [__m256i; 3] {
+    let (first, second) = (decode_groups(left[0], right[0], faults), decode_groups(left[1], right[1], faults));
+    [
+        _mm256_shuffle_epi8(first, bytemuck::cast(const { gather(0, 8, 0, 2) })),
+        _mm256_shuffle_epi8(_mm256_blend_epi32::<0x33>(first, second), bytemuck::cast(const { gather(8, 8, 0, 2) })),
+        _mm256_shuffle_epi8(second, bytemuck::cast(const { gather(4, 8, 0, 2) })),
+    ]
+}
+
+/// 48 ids, in order.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn decode_ids<const WIDTH: usize>(text: &[[u8; 64]; WIDTH], faults: &mut __m256i) -> [__m256i; 3] {
+    let (left, right) = text.as_flattened().as_chunks::<16>().0.split_at(2 * WIDTH);
+    let [a, b, c] = match WIDTH {
+        1 => decode_widened(left, right, faults),
+        2 => decode_bytes(left, right, faults),
+        _ => {
+            let ([a, b, c], [d, e, f]) =
+                (decode_bytes(left, right, faults), decode_bytes(&left[4..], &right[4..], faults));
+            [_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d), _mm256_packs_epi32(e, f)]
+        }
+    };
+    [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_blend_epi32::<0xf0>(c, a), _mm256_permute2x128_si256::<0x31>(b, c)]
 }
 
 #[target_feature(enable = "avx2")]
@@ -77,23 +116,14 @@ pub fn decode_steps<const WIDTH: usize>(
     bypass_cache: bool,
 ) -> bool {
     let (mut faults, mut largest) = (_mm256_setzero_si256(), _mm256_setzero_si256());
-    let out: &mut [__m256i] = bytemuck::cast_slice_mut(out);
-    for (text, out) in text.as_chunks::<128>().0.chunks_exact(WIDTH).zip(out.as_chunks_mut::<6>().0) {
-        let mut bytes = [_mm256_setzero_si256(); 12];
-        for (text, bytes) in text.iter().zip(bytes.as_chunks_mut::<3>().0) {
-            *bytes = decode_lines(text, &mut faults);
+    let out: &mut [[__m256i; 3]] = bytemuck::cast_slice_mut(out);
+    for (text, out) in text.as_chunks::<64>().0.as_chunks::<WIDTH>().0.iter().zip(out) {
+        for line in text {
+            _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().wrapping_add(PREFETCH_DISTANCE).cast());
         }
-        for (index, slot) in out.iter_mut().enumerate() {
-            let ids = match WIDTH {
-                1 if index % 2 == 0 => _mm256_cvtepu8_epi16(_mm256_castsi256_si128(bytes[index / 2])),
-                1 => _mm256_cvtepu8_epi16(_mm256_extracti128_si256::<1>(bytes[index / 2])),
-                2 => bytes[index],
-                _ => _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(
-                    bytes[2 * index],
-                    bytes[2 * index + 1],
-                )),
-            };
-            largest = _mm256_max_epu16(largest, _mm256_add_epi16(ids, _mm256_set1_epi16(bias as i16)));
+        for (slot, ids) in out.iter_mut().zip(decode_ids(text, &mut faults)) {
+            let biased = if WIDTH == 1 { ids } else { _mm256_add_epi16(ids, _mm256_set1_epi16(bias as i16)) };
+            largest = _mm256_max_epu16(largest, biased);
             if bypass_cache {
                 // SAFETY: `slot` is 32 aligned bytes that we own, and the fence below comes before any
                 // other access to them.
