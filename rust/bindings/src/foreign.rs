@@ -88,4 +88,8 @@ impl Memory for Buffer {
         // valid, so a concurrent write can tear the copy but nothing else.
         unsafe { std::ptr::copy(self.as_ptr().add(offset), out.as_mut_ptr(), out.len()) }
     }
+
+    fn address(&self) -> Option<*const u8> {
+        Some(self.as_ptr())
+    }
 }

@@ -10,6 +10,11 @@ pub trait Memory: Send + Sync {
 
     /// Fills `out` from `offset`. Panics if that range is out of bounds.
     fn copy_to(&self, offset: usize, out: &mut [u8]);
+
+    /// Where the bytes lie, if known. Only a hint for prefetching, and never read through.
+    fn address(&self) -> Option<*const u8> {
+        self.stable().map(<[u8]>::as_ptr)
+    }
 }
 
 impl<T: bytemuck::Pod + Send + Sync> Memory for Vec<T> {

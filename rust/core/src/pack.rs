@@ -89,17 +89,19 @@ impl<'a> Packing<'a> {
             reader.visit_blocks(rows.clone(), |first_row, block| {
                 let (done, count) = (first_row - rows.start, block.len() / reader.source.shape.row_ids());
                 mark_real_rows(&reader, &columns, first_row, block, &mut mask[done..][..count])?;
-                self.store(block, reader.source.shape, &mut ids[done * row_ids..][..count * row_ids]);
+                self.store(reader.source, first_row, block, &mut ids[done * row_ids..][..count * row_ids]);
                 Ok(())
             })
         })
     }
 
-    fn store<D: Id>(&self, block: &[i16], shape: Shape, out: &mut [D]) {
+    fn store<D: Id>(&self, source: &Source, first_row: usize, block: &[i16], out: &mut [D]) {
+        let shape = source.shape;
         let Some(kept) = &self.kept else {
             #[cfg(target_arch = "x86_64")]
             if self.shape.ids() * size_of::<D>() >= crate::storage::BEYOND_CACHE {
-                return crate::streaming::widen(block, out);
+                let upcoming = source.address_of(first_row * shape.row_ids() + block.len());
+                return crate::streaming::widen(block, out, upcoming);
             }
             convert(block, out);
             return;

@@ -128,4 +128,10 @@ impl Source {
                 .map_err(|error| error.in_field(&self.field)),
         }
     }
+
+    /// Where an id that needs no decoding lies, for prefetching. The index may be past the end.
+    pub fn address_of(&self, index: usize) -> Option<*const u8> {
+        let base = self.memory.address().filter(|_| matches!(self.encoding, Encoding::Raw))?;
+        Some(base.wrapping_add(index * self.id_type.width()))
+    }
 }
