@@ -1,4 +1,5 @@
-//! The kernel for AVX2. Its tables have 16 entries, so a character is looked up by each of its nibbles.
+//! The kernel for AVX2. Its tables have 16 entries, so a character is looked up by each of its nibbles,
+//! as Muła and Lemire describe.
 //!
 //! Moving bytes between the halves of a vector is slow, so each half decodes its own run of 24 ids.
 
