@@ -89,20 +89,20 @@ impl<'a> Packing<'a> {
             reader.visit_blocks(rows.clone(), |first_row, block| {
                 let (done, count) = (first_row - rows.start, block.len() / reader.source.shape.row_ids());
                 mark_real_rows(&reader, &columns, first_row, block, &mut mask[done..][..count])?;
-                self.store(reader.source, first_row, block, &mut ids[done * row_ids..][..count * row_ids]);
+                let out = &mut ids[done * row_ids..][..count * row_ids];
+                #[cfg(target_arch = "x86_64")]
+                if self.kept.is_none() && self.shape.ids() * size_of::<D>() >= crate::storage::BEYOND_CACHE {
+                    crate::streaming::widen(block, out, reader.source.address_of((first_row + count) * row_ids));
+                    return Ok(());
+                }
+                self.store(block, reader.source.shape, out);
                 Ok(())
             })
         })
     }
 
-    fn store<D: Id>(&self, source: &Source, first_row: usize, block: &[i16], out: &mut [D]) {
-        let shape = source.shape;
+    fn store<D: Id>(&self, block: &[i16], shape: Shape, out: &mut [D]) {
         let Some(kept) = &self.kept else {
-            #[cfg(target_arch = "x86_64")]
-            if self.shape.ids() * size_of::<D>() >= crate::storage::BEYOND_CACHE {
-                let upcoming = source.address_of(first_row * shape.row_ids() + block.len());
-                return crate::streaming::widen(block, out, upcoming);
-            }
             convert(block, out);
             return;
         };
