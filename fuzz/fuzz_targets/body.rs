@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use jiter::JsonValue as Json;
-use routed_experts_core::json::{self, Builder, Detail, Fault, Leaf};
+use routed_experts_core::wire::json::{self, Builder, Detail, Fault, Leaf};
 
 type Value = Json<'static>;
 

@@ -3,7 +3,7 @@
 #[path = "../../rust/core/tests/oracle/mod.rs"]
 pub mod oracle;
 
-use routed_experts_core::align::{self, Part, Tokens};
+use routed_experts_core::decode::align::{self, Part, Tokens};
 use routed_experts_core::{Options, Source, assemble};
 
 /// Aligns a source in both ways. Whatever is accepted must have one row for each position.

@@ -4,8 +4,8 @@ import json
 from argparse import Namespace
 from dataclasses import asdict
 
-from .._checks import diff
-from .._core import AlignmentError
+from .._model.errors import AlignmentError
+from .._training.checks import diff
 from .failure import FOUND_PROBLEMS
 from .reading import decode_only, layout_of
 

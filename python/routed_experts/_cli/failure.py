@@ -3,29 +3,30 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._core import RoutingError
+from .._model.errors import RoutingError
 
 FOUND_PROBLEMS = 1
 FAILED = 2
 FAILURES = (RoutingError, OSError, MemoryError)
 
-_FLAGS = {
-    "layout=MoeLayout(layers, top_k, num_experts)": "--config CONFIG or --layout L,K,E",
-    "pass layout=": "pass --config or --layout",
-    "pass start=": "pass --start",
-    "prompt_len=": "--prompt-len",
-    "completion_len=": "--completion-len",
-    "allow_surplus=True": "--allow-surplus",
-    "on_missing='fill'": "--on-missing fill",
+_ADVICE = {
+    "allow_surplus": "If speculative decoding added rows at the end, pass --allow-surplus",
+    "completion_len": "To say so, pass --completion-len",
+    "fill": "To mark the absent rows as missing, pass --on-missing fill",
+    "layout": "To describe the model, pass --config CONFIG or --layout L,K,E",
+    "lengths": "To say so, pass --prompt-len and --completion-len",
+    "prompt_len": "To say so, pass --prompt-len",
+    "start": "If the request skipped the first positions, pass --start",
 }
 
 
 def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    message = " ".join(str(error).split()) or "out of memory"
-    for keyword, flag in _FLAGS.items():
-        message = message.replace(keyword, flag)
+    message = str(error)
+    if isinstance(error, RoutingError):
+        message = ". ".join(filter(None, [error.problem, _ADVICE.get(error.remedy or "")]))
+    message = " ".join(message.split()) or "out of memory"
     # A server's message is quoted, and must not be able to drive the terminal.
     return "".join(char if char.isprintable() else "?" for char in message)
 
@@ -36,4 +37,4 @@ def about(label: str) -> Iterator[None]:
     try:
         yield
     except RoutingError as error:
-        raise type(error)(f"{label}: {error}") from None
+        raise type(error)(f"{label}: {error.problem}", remedy=error.remedy) from None

@@ -11,10 +11,10 @@ from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO
 
-from .._body import is_event_stream, parse, to_utf8
-from .._core import FormatError, RoutingError
-from .._options import DEFAULTS
-from .._stream import Stream, is_partial_chunk
+from .._model.errors import FormatError, RoutingError
+from .._model.options import DEFAULTS
+from .._replies.body import is_event_stream, parse, to_utf8
+from .._replies.stream import Stream, is_partial_chunk
 
 _parse = partial(parse, options=DEFAULTS, routing_only=True)
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._checks import Report, check, expert_load
-from .._layout import MoeLayout
-from .._routing import RoutedExperts
+from .._model.layout import MoeLayout
+from .._model.routing import RoutedExperts
+from .._training.checks import Report, check, expert_load
 from .reading import Decoded, decode_choice
 
 _ANY_EXPERT = 1 << 15

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .._layout import MoeLayout
+from .._model.layout import MoeLayout
 from .failure import FAILED, FAILURES, FOUND_PROBLEMS, about, describe
 from .files import SavedReply, read_replies
 from .findings import Findings, examine

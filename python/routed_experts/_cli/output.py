@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from .._core import RoutingError
+from .._model.errors import RoutingError
 
 
 @contextmanager

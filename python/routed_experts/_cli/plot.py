@@ -2,7 +2,7 @@
 
 from typing import BinaryIO
 
-from .._core import RoutingError
+from .._model.errors import RoutingError
 from .heatmap import Load, relative
 
 

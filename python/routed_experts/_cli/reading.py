@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _core
-from .._core import RoutingError
-from .._layout import MoeLayout
-from .._payload import to_source
-from .._reply import Choice, choice_fields, split_reply
-from .._response import from_response, no_routing
-from .._routing import RoutedExperts
-from .._stream import Stream
+from .._model.errors import RoutingError
+from .._model.layout import MoeLayout
+from .._model.payload import to_source
+from .._model.routing import RoutedExperts
+from .._replies.choice import Choice, choice_fields, split_reply
+from .._replies.response import from_response, no_routing
+from .._replies.stream import Stream
 from .failure import about
 from .files import SavedReply, read_replies
 

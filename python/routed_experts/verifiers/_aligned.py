@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _core
-from .._layout import MoeLayout
-from .._payload import Payload, to_source
-from .._reply import Choice
-from .._response import from_response
-from .._routing import RoutedExperts
+from .._model.layout import MoeLayout
+from .._model.payload import Payload, to_source
+from .._model.routing import RoutedExperts
+from .._replies.choice import Choice
+from .._replies.response import from_response
 
 
 @dataclass(frozen=True)

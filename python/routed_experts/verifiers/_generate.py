@@ -6,8 +6,8 @@ side, because other callers of `generate` rely on getting what the server sent.
 
 from typing import Any
 
-from .._body import loads
-from .._reply import Choice, choice_fields
+from .._replies.body import loads
+from .._replies.choice import Choice, choice_fields
 from ._hooks import Function, Hook
 
 START_KEY = "routed_experts_prompt_start"

@@ -9,7 +9,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from .._core import RoutingError
+from .._model.errors import RoutingError
 
 Function: TypeAlias = Callable[..., Any]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Literal
 
-from .._core import RoutingError
-from .._layout import MoeLayout
+from .._model.errors import RoutingError
+from .._model.layout import MoeLayout
 from . import _generate, _legacy, _transport, _v1
 from ._hooks import Hook, UnsupportedVersionError
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from .._body import loads
-from .._fields import fields_of
-from .._layout import MoeLayout
+from .._model.fields import fields_of
+from .._model.layout import MoeLayout
+from .._replies.body import loads
 from ._aligned import Sent
 from ._generate import START_KEY
 from ._hooks import Function, Hook

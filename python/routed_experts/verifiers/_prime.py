@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._encode import encode
-from .._layout import MoeLayout
-from .._routing import RoutedExperts
+from .._model.layout import MoeLayout
+from .._model.routing import RoutedExperts
+from .._replies.encode import encode
 
 
 def as_view(text: str | bytes | memoryview) -> memoryview:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._layout import MoeLayout
+from .._model.layout import MoeLayout
 from ._aligned import Aligned, Sent
 from ._prime import to_prime
 

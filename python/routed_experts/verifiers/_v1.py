@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core import AlignmentError
-from .._layout import MoeLayout
+from .._model.errors import AlignmentError
+from .._model.layout import MoeLayout
 from ._aligned import Aligned, Sent
 from ._generate import START_KEY
 from ._hooks import Function, Hook

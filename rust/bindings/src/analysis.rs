@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use routed_experts_core::pack::{self, Sample};
-use routed_experts_core::{self as core, Filler, IdType, Layout, Storage, stats};
+use routed_experts_core::analysis::{self, stats};
+use routed_experts_core::batch::pack::{self, Sample};
+use routed_experts_core::{self as core, Filler, IdType, Layout, Storage};
 
 use crate::args::{self, Any, Options};
 use crate::detach_if_large;
 use crate::errors::Result;
-use crate::export::Block;
+use crate::export::OwnedBytes;
 use crate::foreign::Buffer;
 use crate::source::Source;
 
@@ -25,18 +26,18 @@ pub fn check_ids(py: Python<'_>, source: &Source, options: &Options) -> Result<(
 #[pyfunction]
 pub fn check<'py>(source: &Source, layout: &Any<'py>, make_problem: &Any<'py>) -> Result<(usize, Bound<'py, PyList>)> {
     let (py, layout) = (layout.py(), args::layout(layout)?);
-    let findings = detach_if_large(py, source.0.size(), || core::check::check(&source.0, &layout))?;
+    let findings = detach_if_large(py, source.0.size(), || analysis::check::check(&source.0, &layout))?;
     let problems = crate::objects::list(py)?;
-    for core::check::Problem { kind, positions, layer } in findings.problems {
+    for analysis::check::Problem { kind, positions, layer } in findings.problems {
         problems.append(make_problem.call1((kind.name(), positions.start, positions.end, layer))?)?;
     }
     Ok((findings.covered, problems))
 }
 
 #[pyfunction]
-pub fn expert_load(source: &Source, layout: &Any<'_>) -> Result<Block> {
+pub fn expert_load(source: &Source, layout: &Any<'_>) -> Result<OwnedBytes> {
     let (py, layout) = (layout.py(), args::layout(layout)?);
-    Ok(Block::new(detach_if_large(py, source.0.size(), || stats::expert_load(&source.0, &layout))?, true))
+    Ok(OwnedBytes::new(detach_if_large(py, source.0.size(), || stats::expert_load(&source.0, &layout))?, true))
 }
 
 #[derive(IntoPyObject)]
@@ -52,7 +53,7 @@ pub struct Comparison {
 #[pyfunction]
 pub fn compare(py: Python<'_>, a: &Source, b: &Source, options: &Options) -> Result<Comparison> {
     let (bytes, layout) = (a.0.size().min(b.0.size()), options.0.layout.as_ref());
-    let found = detach_if_large(py, bytes, || core::compare::compare(&a.0, &b.0, layout))?;
+    let found = detach_if_large(py, bytes, || analysis::compare::compare(&a.0, &b.0, layout))?;
     let pairs = |ranges: Vec<Range<usize>>| ranges.into_iter().map(|range| (range.start, range.end)).collect();
     Ok(Comparison {
         compared: found.compared,
@@ -113,8 +114,8 @@ impl Packing {
         Ok((shape.layers(), shape.top_k(), self.id_type.name()))
     }
 
-    fn allocate(&self) -> Result<Block> {
-        Ok(Block::new(Storage::new(self.plan()?.shape.ids() * self.id_type.width())?, true))
+    fn allocate(&self) -> Result<OwnedBytes> {
+        Ok(OwnedBytes::new(Storage::new(self.plan()?.shape.ids() * self.id_type.width())?, true))
     }
 
     fn write(&self, ids: &Any<'_>, mask: &Any<'_>) -> Result<()> {

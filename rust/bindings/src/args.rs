@@ -4,7 +4,7 @@ use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyString};
-use routed_experts_core::{self as core, Error, Filler, IdType, Layout, error, fail};
+use routed_experts_core::{self as core, Filler, IdType, error, fail};
 
 use crate::errors::Result;
 
@@ -38,7 +38,9 @@ fn integer_argument(value: &Any<'_>, name: &str) -> PyResult<i64> {
 /// A position that only bounds others, so that any size will do.
 fn bound(value: &Any<'_>, name: &str) -> Result<usize> {
     match integer_argument(value, name)? {
-        negative @ ..0 => fail!(Alignment, "{name} must not be negative, got {negative}"),
+        negative @ ..0 => {
+            fail!(Alignment { field: name, got: negative }, "{name} must not be negative, got {negative}")
+        }
         bound => Ok(bound as usize),
     }
 }
@@ -48,7 +50,7 @@ fn bound(value: &Any<'_>, name: &str) -> Result<usize> {
 pub fn count(value: &Any<'_>, name: &str) -> Result<usize> {
     let count = bound(value, name)?;
     if count > MAX_COUNT as usize {
-        fail!(Limit, "{name} must be at most {MAX_COUNT}");
+        fail!(Limit { field: name, expected: MAX_COUNT, got: count }, "{name} must be at most {MAX_COUNT}");
     }
     Ok(count)
 }
@@ -65,45 +67,55 @@ pub fn stated_count(value: &Any<'_>, name: &str) -> core::Result<usize> {
 fn setting(value: &Any<'_>, name: &str, least: i64) -> Result<usize> {
     match integer_argument(value, name)? {
         setting if setting >= least => Ok(setting as usize),
-        other => fail!(Usage, "{name} must be at least {least}, got {other}"),
+        other => fail!(Usage { field: name, got: other }, "{name} must be at least {least}, got {other}"),
     }
 }
 
-/// Reads a `MoeLayout`.
-pub fn layout(layout: &Any<'_>) -> Result<Layout> {
-    let py = layout.py();
+/// The checked form of a `MoeLayout`, which keeps one so that no call has to check it again.
+#[pyclass(frozen, module = "routed_experts._core")]
+pub struct Layout(core::Layout);
+
+#[pymethods]
+impl Layout {
+    #[new]
+    fn new(layers: &Any<'_>, top_k: &Any<'_>, num_experts: &Any<'_>, dense_layers: &Any<'_>) -> Result<Self> {
+        let dense = dense_layers.try_iter()?.map(|layer| setting(&layer?, "dense_layers", 0));
+        Ok(Self(core::Layout::new(
+            setting(layers, "layers", 1)?,
+            setting(top_k, "top_k", 1)?,
+            setting(num_experts, "num_experts", 1)?,
+            &dense.collect::<Result<Vec<_>>>()?,
+        )?))
+    }
+}
+
+/// Reads a `MoeLayout`, or any object with the same attributes.
+pub fn layout(layout: &Any<'_>) -> Result<core::Layout> {
+    if let Ok(checked) = layout.getattr(intern!(layout.py(), "_checked"))
+        && let Ok(checked) = checked.cast::<Layout>()
+    {
+        return Ok(checked.get().0.clone());
+    }
     let field = |name| {
         layout.getattr(name).map_err(|_| {
             let got = type_name(layout);
             PyTypeError::new_err(format!("layout must be a MoeLayout, got {got}. See MoeLayout.from_config"))
         })
     };
-    let dense = field(intern!(py, "dense_layers"))?.try_iter()?.map(|layer| setting(&layer?, "dense_layers", 0));
-    Ok(Layout::new(
-        setting(&field(intern!(py, "layers"))?, "layers", 1)?,
-        setting(&field(intern!(py, "top_k"))?, "top_k", 1)?,
-        setting(&field(intern!(py, "num_experts"))?, "num_experts", 1)?,
-        &dense.collect::<Result<Vec<_>>>()?,
-    )?)
-}
-
-pub fn optional_layout(value: Option<&Any<'_>>) -> Result<Option<Layout>> {
-    value.map(layout).transpose()
-}
-
-#[pyfunction]
-pub fn check_layout(value: &Any<'_>) -> Result<()> {
-    layout(value).map(drop)
+    Ok(Layout::new(&field("layers")?, &field("top_k")?, &field("num_experts")?, &field("dense_layers")?)?.0)
 }
 
 /// A name, or anything else that numpy takes as a dtype.
 pub fn dtype(value: &Any<'_>, allowed: &[IdType]) -> Result<IdType> {
     let name = match value.cast::<PyString>() {
-        Ok(name) => name.clone(),
-        Err(_) => value.py().import("numpy")?.call_method1("dtype", (value,))?.str()?,
+        Ok(name) => name.to_string_lossy().into_owned(),
+        Err(_) => {
+            // numpy works out a dtype's name in Python code, which must not run from here. `str` is written in C.
+            let descr = value.py().import("numpy")?.call_method1("dtype", (value,))?.getattr("str")?.to_string();
+            IdType::ALL.iter().find(|id_type| id_type.descr() == descr).map_or(descr, |id_type| id_type.name().into())
+        }
     };
-    let parsed = IdType::parse(name.to_string_lossy().as_bytes(), allowed);
-    Ok(parsed.map_err(|Error { message, .. }| error!(Usage, "{message}"))?)
+    Ok(IdType::parse(name.as_bytes(), allowed).map_err(|error| error!(Usage { field: "dtype" }, "{error}"))?)
 }
 
 /// The keyword options of every decoding function.
@@ -128,7 +140,7 @@ impl Options {
         threads: Option<&Any<'_>>,
         max_bytes: Option<&Any<'_>>,
     ) -> Result<Self> {
-        let (layout, default) = (optional_layout(layout)?, core::Options::default());
+        let (layout, default) = (layout.map(self::layout).transpose()?, core::Options::default());
         Ok(Self(core::Options {
             max_seq_len: max_seq_len.map(|value| bound(value, "max_seq_len")).transpose()?,
             pad: pad.map(|name| Filler::parse(name, layout.as_ref())).transpose()?,

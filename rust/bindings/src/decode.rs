@@ -2,23 +2,23 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use routed_experts_core::align::{self, Part, Tokens};
+use routed_experts_core::decode::align::{self, Part, Tokens};
 use routed_experts_core::{Plan, Routing, assemble, encode as encoding};
 
 use crate::args::{Any, Options, count};
 use crate::detach_if_large;
 use crate::errors::Result;
-use crate::export::Block;
+use crate::export::OwnedBytes;
 use crate::source::Source;
 
 type Dims = (usize, usize, usize);
 /// The arguments of `Rows`.
-type Decoded = (Block, Dims, &'static str, usize, usize);
+type Decoded = (OwnedBytes, Dims, &'static str, usize, usize);
 
 fn run(py: Python<'_>, plan: &Plan<'_>, options: &Options) -> Result<Decoded> {
     let Routing { storage, shape, dtype, start, padding } =
         detach_if_large(py, plan.size(), || assemble(plan, &options.0))?;
-    Ok((Block::new(storage, false), shape.dims(), dtype.name(), start, padding))
+    Ok((OwnedBytes::new(storage, false), shape.dims(), dtype.name(), start, padding))
 }
 
 /// `(prompt_len, completion_len, start)`

@@ -2,12 +2,13 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use routed_experts_core::{IdType, Memory, Shape, Storage, fail};
+use routed_experts_core::{self as core, IdType, Memory, Shape, Storage, fail};
 
 use crate::args::Any;
 use crate::errors::Result;
@@ -15,7 +16,7 @@ use crate::foreign::Buffer;
 
 /// Flat bytes that the core allocated.
 #[pyclass(frozen, module = "routed_experts._core")]
-pub struct Block {
+pub struct OwnedBytes {
     /// Never touched again, so that `bytes` stays the only way to its memory.
     _storage: Storage,
     bytes: AtomicPtr<u8>,
@@ -23,7 +24,7 @@ pub struct Block {
     writable: bool,
 }
 
-impl Block {
+impl OwnedBytes {
     pub fn new(mut storage: Storage, writable: bool) -> Self {
         let (size, bytes) = (storage.bytes().len(), AtomicPtr::new(storage.bytes_mut().as_mut_ptr()));
         Self { _storage: storage, bytes, size, writable }
@@ -31,7 +32,7 @@ impl Block {
 }
 
 #[pymethods]
-impl Block {
+impl OwnedBytes {
     unsafe fn __getbuffer__(slf: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let Self { bytes, size, writable, .. } = slf.get();
         let (bytes, readonly) = (bytes.load(Ordering::Relaxed).cast(), c_int::from(!writable));
@@ -43,10 +44,16 @@ impl Block {
     }
 }
 
+#[pyfunction]
+pub fn release_pool() -> usize {
+    core::release_pool()
+}
+
 /// The base of `RoutedExperts`: flat bytes, exported again as a read-only 3-D array.
 #[pyclass(frozen, subclass, module = "routed_experts._core")]
 pub struct Rows {
-    buffer: Buffer,
+    buffer: Arc<Buffer>,
+    id_type: IdType,
     dims: [isize; 3],
     strides: [isize; 3],
     format: &'static CStr,
@@ -62,6 +69,15 @@ pub struct Rows {
     padding: usize,
 }
 
+impl Rows {
+    /// These rows as the core reads them, without a trip through Python values.
+    pub fn source(&self, field: &str) -> core::Result<core::Source> {
+        let (rows, layers, top_k) = self.shape;
+        core::Source::raw(field, self.buffer.clone(), Shape::new(rows, layers, top_k)?, self.id_type)?
+            .placed(Some(self.start), self.padding)
+    }
+}
+
 #[pymethods]
 impl Rows {
     #[new]
@@ -73,7 +89,8 @@ impl Rows {
             fail!(Format, "data: {} bytes do not match shape {shape:?}", buffer.size());
         }
         Ok(Self {
-            buffer,
+            buffer: Arc::new(buffer),
+            id_type,
             dims: [rows, layers, top_k].map(|dim| dim as isize),
             strides: [layers * top_k * width, top_k * width, width].map(|stride| stride as isize),
             format: if id_type == IdType::I16 { c"h" } else { c"B" },

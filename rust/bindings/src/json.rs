@@ -4,7 +4,7 @@ use pyo3::exceptions::PyUnicodeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyInt, PyList, PyMemoryView, PyRange, PySlice, PyString};
 use routed_experts_core::error;
-use routed_experts_core::json::{self, Builder, Detail, Fault, Leaf, Place};
+use routed_experts_core::wire::json::{self, Builder, Detail, Fault, Leaf, Place};
 
 use crate::args::{Any, Options};
 use crate::errors::{Raised, Result};

@@ -26,15 +26,13 @@ mod _core {
     #[pymodule_export]
     use crate::analysis::{Packing, check, check_ids, compare, expert_load};
     #[pymodule_export]
-    use crate::args::{Options, check_layout, count};
+    use crate::args::{Layout, Options, count};
     #[pymodule_export]
     use crate::decode::{compose, decode, decode_reply, encode, join};
     #[pymodule_export]
-    use crate::errors::{
-        AlignmentError, FormatError, InvalidRoutingError, LimitError, MissingRoutingError, RoutingError,
-    };
+    use crate::errors::register_errors;
     #[pymodule_export]
-    use crate::export::{Block, Rows};
+    use crate::export::{OwnedBytes, Rows, release_pool};
     #[pymodule_export]
     use crate::json::{is_routing_text, parse_json};
     #[pymodule_export]

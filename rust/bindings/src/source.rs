@@ -7,6 +7,7 @@ use routed_experts_core::{self as core, error, fail};
 
 use crate::args::{Any, Options, integer, stated_count, type_name};
 use crate::errors::Result;
+use crate::export::Rows;
 use crate::foreign::borrow;
 
 /// A recognised payload, not yet decoded.
@@ -51,6 +52,11 @@ impl Source {
         let in_field = |error: core::Error| error.in_field(field);
         let (dims, dtype) = (dims(shape).map_err(in_field)?, name(dtype, "dtype").map_err(in_field)?);
         placed(wire::raw(field, borrow(data, field)?, &dims, dtype)?, start, padding)
+    }
+
+    #[staticmethod]
+    fn from_rows(field: &str, rows: &Rows) -> Result<Self> {
+        Ok(Self(rows.source(field)?))
     }
 
     /// An empty list takes its columns from `like`, or else from the layout.

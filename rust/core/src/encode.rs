@@ -1,11 +1,13 @@
 //! Writes routing as the base64 text of a wire form.
 
-use crate::codec::{self, BLOCK_BYTES, encoded_len};
-use crate::ids::{Id, with_id_type};
-use crate::parallel::Crew;
-use crate::read::Reader;
+use crate::analysis::stats;
+use crate::arch::encode_base64;
+use crate::decode::read::BlockReader;
+use crate::model::ids::{Id, with_id_type};
+use crate::runtime::threads::Crew;
+use crate::wire::base64::{BLOCK_BYTES, encoded_len};
 use crate::wire::{nemo, npy};
-use crate::{Form, IdType, Layout, Result, Shape, Source, Storage, fail, stats};
+use crate::{Form, IdType, Layout, Result, Shape, Source, Storage, fail};
 
 const BLOCK_CHARS: usize = BLOCK_BYTES / 3 * 4;
 const TASK_BLOCKS: usize = 16;
@@ -26,21 +28,24 @@ pub fn parse_form(name: &str) -> Result<Form> {
         _ => fail!(
             Usage,
             "form must be 'int16', 'vllm', 'prime', 'sglang' or 'nemo', got {}",
-            crate::error::quoted(name.as_bytes())
+            crate::model::error::quoted(name.as_bytes())
         ),
     })
 }
 
 pub fn encode(source: &Source, form: Form, layout: Option<&Layout>) -> Result<Encoded> {
-    let reader = Reader::new(source, layout)?;
+    let reader = BlockReader::new(source, layout)?;
     let Source { field, padding, .. } = source;
     let shape = match (form, layout) {
         (Form::Nemo, _) if *padding != 1 => {
-            fail!(Alignment, "{field}: the nemo form ends in one filler row, so padding must be 1, got {padding}")
+            fail!(
+                Alignment { field: field, expected: 1, got: *padding },
+                "{field}: the nemo form ends in one filler row, so padding must be 1, got {padding}"
+            )
         }
         (Form::Nemo, _) => source.shape,
         (Form::Sglang, Some(layout)) if layout.layers() != source.shape.layers() => fail!(
-            Alignment,
+            Alignment { field: field, expected: layout.layers(), got: source.shape.layers() },
             "{field}: the sglang form states no shape, so it needs all {} layers, got {}",
             layout.layers(),
             source.shape.layers()
@@ -82,7 +87,7 @@ fn narrowest_type(source: &Source, rows: usize, form: Form, layout: Option<&Layo
 
 /// Encodes the first `bytes` bytes of `header` followed by the ids. The header must be a whole
 /// number of ids long, and shorter than a block.
-fn write_base64<D: Id>(reader: &Reader<'_>, header: &[u8], bytes: usize, text: &mut [u8]) -> Result<()> {
+fn write_base64<D: Id>(reader: &BlockReader<'_>, header: &[u8], bytes: usize, text: &mut [u8]) -> Result<()> {
     let tasks = text.chunks_mut(TASK_BLOCKS * BLOCK_CHARS).enumerate();
     Crew::new(None, bytes).run(tasks, |(task, text)| {
         let mut scratch = [0u64; BLOCK_BYTES / 8];
@@ -93,7 +98,7 @@ fn write_base64<D: Id>(reader: &Reader<'_>, header: &[u8], bytes: usize, text: &
             head.copy_from_slice(&header[..head.len()]);
             let first = offset.saturating_sub(header.len()) / size_of::<D>();
             reader.read::<D>(first, bytemuck::cast_slice_mut(ids))?;
-            codec::encode(block, text);
+            encode_base64(block, text);
         }
         Ok(())
     })

@@ -1,49 +1,36 @@
-//! Mixture-of-experts routing, from wire text to a training batch.
+//! Mixture-of-experts routing, from a server's bytes to a trainer's batch.
 //!
-//! [`wire`] describes any payload as a [`Source`], [`align`] turns sources and token counts into a
-//! [`Plan`], and [`assemble`] decodes the plan into one allocation.
+//! [`wire`] describes any payload as a [`Source`]. [`decode`] checks its rows against the token counts
+//! and writes them into one allocation. [`analysis`] and [`batch`] read the result. Each module uses
+//! only those that are declared above it here.
 
 #[cfg(target_endian = "big")]
 compile_error!("ids are read in place, so only little-endian targets are supported");
 
-pub mod align;
-mod assemble;
-pub mod check;
-mod codec;
-pub mod compare;
-pub mod encode;
-mod error;
-mod filler;
-#[cfg(target_arch = "x86_64")]
+mod model;
+
 #[allow(unsafe_code)]
-mod fused;
-mod ids;
-pub mod json;
-mod layout;
-mod memory;
-mod options;
-pub mod pack;
-mod parallel;
-mod read;
-mod shape;
-mod source;
-pub mod stats;
-mod storage;
-#[cfg(target_arch = "x86_64")]
-#[allow(unsafe_code)]
-mod streaming;
+mod arch;
+
+mod runtime;
+
 pub mod wire;
 
-pub use assemble::{Plan, Routing, assemble};
-pub use error::{Error, ErrorKind, Result};
-pub use filler::Filler;
-pub use ids::IdType;
-pub use layout::Layout;
-pub use memory::Memory;
-pub use options::Options;
-pub use shape::Shape;
-pub use source::{Form, Source};
-pub use storage::Storage;
+pub mod decode;
 
-/// Work on fewer bytes than this is too short to repay a thread or the release of a caller's lock.
-pub const LARGE_WORK: usize = 1 << 20;
+pub mod analysis;
+
+pub mod batch;
+pub mod encode;
+
+pub use decode::assemble::{Plan, Routing, assemble};
+pub use model::error::{Error, ErrorKind, Fact, Facts, Result};
+pub use model::filler::Filler;
+pub use model::ids::IdType;
+pub use model::layout::Layout;
+pub use model::options::Options;
+pub use model::shape::Shape;
+pub use runtime::storage::{Storage, release_pool};
+pub use runtime::threads::LARGE_WORK;
+pub use wire::memory::Memory;
+pub use wire::source::{Form, Source};

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::ids::MISSING;
-use crate::source::Encoding;
-use crate::storage::try_push;
+use crate::model::fallible::try_push;
+use crate::model::ids::MISSING;
+use crate::wire::source::Encoding;
 use crate::{Form, IdType, Result, Shape, Source, fail};
 
 #[derive(Default)]
@@ -26,7 +26,12 @@ impl ListRows {
     #[inline]
     pub fn push(&mut self, id: i64) -> Result<()> {
         let Ok(id @ MISSING..) = i16::try_from(id) else {
-            fail!(Invalid, "expert id {id} at {} is out of range: expected -1 to {}", self.place(), i16::MAX);
+            fail!(
+                Invalid { got: id, position: self.rows },
+                "expert id {id} at {} is out of range: expected -1 to {}",
+                self.place(),
+                i16::MAX
+            );
         };
         self.open.1 += 1;
         try_push(&mut self.ids, id)
@@ -36,7 +41,11 @@ impl ListRows {
         let (layers, slots) = self.open;
         let top_k = *self.top_k.get_or_insert(slots);
         if slots != top_k {
-            fail!(Format, "ragged lists: expected {top_k} ids at {}, got {slots}", self.place());
+            fail!(
+                Format { expected: top_k, got: slots, position: self.rows },
+                "ragged lists: expected {top_k} ids at {}, got {slots}",
+                self.place()
+            );
         }
         self.open = (layers + 1, 0);
         Ok(())
@@ -46,7 +55,11 @@ impl ListRows {
         let (seen, _) = std::mem::take(&mut self.open);
         let layers = *self.layers.get_or_insert(seen);
         if seen != layers {
-            fail!(Format, "ragged lists: expected {layers} layers in row {}, got {seen}", self.rows);
+            fail!(
+                Format { expected: layers, got: seen, position: self.rows },
+                "ragged lists: expected {layers} layers in row {}, got {seen}",
+                self.rows
+            );
         }
         self.rows += 1;
         Ok(())
@@ -57,7 +70,7 @@ impl ListRows {
         let shape = match (self.layers, empty) {
             (Some(layers), _) => Shape::new(self.rows, layers, self.top_k.unwrap_or(0))?,
             (None, Some(columns)) => columns.with_rows(0)?,
-            (None, None) => fail!(Format, "an empty list states no shape: pass layout="),
+            (None, None) => fail!(Format { remedy: "layout" }, "an empty list states no shape"),
         };
         Source::new(field, Form::Lists, shape, IdType::I16, Arc::new(self.ids), Encoding::Raw)
     }

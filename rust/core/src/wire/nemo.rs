@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::source::Encoding;
+use crate::wire::source::Encoding;
 use crate::{Form, IdType, Memory, Result, Shape, Source, fail};
 
 pub const FAMILY: &[u8] = b"nrlre";
@@ -22,7 +22,7 @@ pub fn recognise(field: &str, head: &[u8], memory: Arc<dyn Memory>) -> Result<So
         _ => fail!(Format, "expected NeMo-RL's {TAG}:<dtype>:<T>x<L>x<K>:<base64>, got another prefix"),
     };
     let Some(dims) = dims.split(|&byte| byte == b'x').map(decimal).collect::<Option<Vec<_>>>() else {
-        fail!(Format, "shape must be <T>x<L>x<K>, got {}", crate::error::quoted(dims));
+        fail!(Format, "shape must be <T>x<L>x<K>, got {}", crate::model::error::quoted(dims));
     };
     let shape = Shape::from_dims(&dims)?;
     let encoding = Encoding::Base64 { prefix: head.len() - text.len(), header: 0 };

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::codec::Text;
-use crate::error::quoted;
-use crate::source::Encoding;
+use crate::model::error::quoted;
+use crate::wire::base64::Text;
+use crate::wire::source::Encoding;
 use crate::{Form, IdType, Memory, Result, Shape, Source, error, fail};
 
 const MAGIC: &[u8] = b"\x93NUMPY";

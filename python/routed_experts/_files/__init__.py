@@ -1,0 +1,3 @@
+"""Samples in files."""
+
+__all__: list[str] = []

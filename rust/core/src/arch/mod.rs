@@ -1,0 +1,20 @@
+//! Everything that depends on the processor, and all of the core's `unsafe`, behind one safe face.
+
+mod engine;
+mod loops;
+#[cfg(not(target_arch = "x86_64"))]
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
+pub use engine::{decode_base64, encode_base64};
+pub use loops::{convert, extremes, is_clean};
+#[cfg(not(target_arch = "x86_64"))]
+pub use portable::{Kernel, widen_past_cache};
+#[cfg(target_arch = "x86_64")]
+pub use x86_64::{Kernel, widen_past_cache};
+
+/// Ids that one step of a [`Kernel`] writes, for any id type.
+pub const STEP_IDS: usize = 192;
+/// A [`Kernel`]'s output must begin at a multiple of this many bytes.
+pub const ALIGNMENT: usize = 64;

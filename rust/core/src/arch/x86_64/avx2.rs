@@ -1,0 +1,143 @@
+//! The kernel for AVX2. Its tables have 16 entries, so a character is looked up by each of its nibbles,
+//! as Muła and Lemire describe.
+//!
+//! Moving bytes between the halves of a vector is slow, so each half decodes its own run of 24 ids.
+
+use std::arch::x86_64::*;
+
+use super::fused::{ALPHABET, Line, PREFETCH_DISTANCE};
+
+pub fn is_supported() -> bool {
+    is_x86_feature_detected!("avx2")
+}
+
+/// Each table is repeated, because the two halves of a vector shuffle apart.
+struct Tables {
+    /// By low nibble: a bit for each high nibble that makes a base64 character with it.
+    allowed: [u8; 32],
+    /// By high nibble: its bit. Those beyond ASCII share the bit of 0, which is never allowed.
+    bits: [u8; 32],
+    /// By high nibble: what to add to a character for its value. That makes '/' 66, to be capped at 63.
+    offsets: [u8; 32],
+}
+
+const TABLES: Tables = {
+    let mut tables = Tables { allowed: [0; 32], bits: [1; 32], offsets: [0; 32] };
+    let mut index = 0;
+    while index < 128 {
+        let (value, half) = (index % 64, index / 64 * 16);
+        let char = ALPHABET[value];
+        let (high, low) = (char as usize >> 4, char as usize & 15);
+        tables.allowed[half + low] |= 1 << high;
+        tables.bits[half + high] = 1 << high;
+        if char != b'/' {
+            tables.offsets[half + high] = (value as u8).wrapping_sub(char);
+        }
+        index += 1;
+    }
+    tables
+};
+
+/// A shuffle that puts `count` bytes of four 24-bit groups, from byte `first` on, at `place`, `stride` apart.
+/// Both ends wrap around, and the other bytes become zero.
+const fn gather(first: usize, count: usize, place: usize, stride: usize) -> [[u8; 16]; 2] {
+    let (mut table, mut index) = ([0x80; 16], 0);
+    while index < count {
+        let byte = (first + index) % 12;
+        table[(place + index * stride) % 16] = (byte / 3 * 4 + 2 - byte % 3) as u8;
+        index += 1;
+    }
+    [table; 2]
+}
+
+/// 16 characters for each half, as 24-bit groups. Sets a bit in `faults` for any that is not base64.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn decode_groups(left: [u8; 16], right: [u8; 16], faults: &mut __m256i) -> __m256i {
+    let chars = _mm256_setr_m128i(bytemuck::cast(left), bytemuck::cast(right));
+    let high = _mm256_and_si256(_mm256_srli_epi32::<4>(chars), _mm256_set1_epi8(15));
+    let allowed = _mm256_shuffle_epi8(bytemuck::cast(TABLES.allowed), chars);
+    let bit = _mm256_shuffle_epi8(bytemuck::cast(TABLES.bits), high);
+    *faults = _mm256_or_si256(*faults, _mm256_andnot_si256(allowed, bit));
+    let offset = _mm256_shuffle_epi8(bytemuck::cast(TABLES.offsets), high);
+    let sextets = _mm256_min_epu8(_mm256_add_epi8(chars, offset), _mm256_set1_epi8(63));
+    let pairs = _mm256_maddubs_epi16(sextets, _mm256_set1_epi16(1 << 8 | 1 << 6));
+    _mm256_madd_epi16(pairs, _mm256_set1_epi32(1 << 16 | 1 << 12))
+}
+
+/// 64 characters for each half, as bytes.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn decode_bytes(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -> [__m256i; 3] {
+    const PLACES: [[[u8; 16]; 2]; 4] =
+        [gather(0, 12, 0, 1), gather(0, 12, 12, 1), gather(0, 12, 8, 1), gather(0, 12, 4, 1)];
+    let mut bytes: [__m256i; 4] = bytemuck::cast(PLACES);
+    for (index, slot) in bytes.iter_mut().enumerate() {
+        *slot = _mm256_shuffle_epi8(decode_groups(left[index], right[index], faults), *slot);
+    }
+    let [a, b, c, d] = bytes;
+    [_mm256_blend_epi32::<0x88>(a, b), _mm256_blend_epi32::<0xcc>(b, c), _mm256_blend_epi32::<0xee>(c, d)]
+}
+
+/// 32 characters for each half, as bytes widened to 16 bits.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn decode_widened(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -> [__m256i; 3] {
+    let (first, second) = (decode_groups(left[0], right[0], faults), decode_groups(left[1], right[1], faults));
+    [
+        _mm256_shuffle_epi8(first, bytemuck::cast(const { gather(0, 8, 0, 2) })),
+        _mm256_shuffle_epi8(_mm256_blend_epi32::<0x33>(first, second), bytemuck::cast(const { gather(8, 8, 0, 2) })),
+        _mm256_shuffle_epi8(second, bytemuck::cast(const { gather(4, 8, 0, 2) })),
+    ]
+}
+
+/// 48 ids, in order.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn decode_ids<const WIDTH: usize>(text: &[[u8; 64]; WIDTH], faults: &mut __m256i) -> [__m256i; 3] {
+    let (left, right) = text.as_flattened().as_chunks::<16>().0.split_at(2 * WIDTH);
+    let [a, b, c] = match WIDTH {
+        1 => decode_widened(left, right, faults),
+        2 => decode_bytes(left, right, faults),
+        _ => {
+            let ([a, b, c], [d, e, f]) =
+                (decode_bytes(left, right, faults), decode_bytes(&left[4..], &right[4..], faults));
+            [_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d), _mm256_packs_epi32(e, f)]
+        }
+    };
+    [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_blend_epi32::<0xf0>(c, a), _mm256_permute2x128_si256::<0x31>(b, c)]
+}
+
+#[target_feature(enable = "avx2")]
+pub fn decode_steps<const WIDTH: usize>(
+    text: &[u8],
+    out: &mut [Line],
+    bias: u16,
+    highest: u16,
+    bypass_cache: bool,
+) -> bool {
+    let (mut faults, mut largest) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+    let out: &mut [[__m256i; 3]] = bytemuck::cast_slice_mut(out);
+    for (text, out) in text.as_chunks::<64>().0.as_chunks::<WIDTH>().0.iter().zip(out) {
+        for line in text {
+            _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().wrapping_add(PREFETCH_DISTANCE).cast());
+        }
+        for (slot, ids) in out.iter_mut().zip(decode_ids(text, &mut faults)) {
+            let biased = if WIDTH == 1 { ids } else { _mm256_add_epi16(ids, _mm256_set1_epi16(bias as i16)) };
+            largest = _mm256_max_epu16(largest, biased);
+            if bypass_cache {
+                // SAFETY: `slot` is 32 aligned bytes that we own, and the fence below comes before any
+                // other access to them.
+                unsafe { _mm256_stream_si256(slot, ids) }
+            } else {
+                *slot = ids;
+            }
+        }
+    }
+    if bypass_cache {
+        _mm_sfence();
+    }
+    let excess = _mm256_subs_epu16(largest, _mm256_set1_epi16((highest + bias) as i16));
+    let wrong = _mm256_or_si256(faults, excess);
+    _mm256_testz_si256(wrong, wrong) == 1
+}

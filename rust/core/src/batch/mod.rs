@@ -1,0 +1,3 @@
+//! Samples as the arrays that a trainer takes.
+
+pub mod pack;

@@ -1,0 +1,129 @@
+//! Decodes a plan into one allocation.
+
+use std::ops::Range;
+
+use crate::decode::read::BlockReader;
+use crate::model::ids::Id;
+use crate::runtime::storage::BEYOND_CACHE;
+use crate::runtime::threads::{Crew, TASK_BYTES};
+use crate::{Filler, IdType, Options, Result, Shape, Source, Storage, fail};
+
+pub struct Routing {
+    pub storage: Storage,
+    pub shape: Shape,
+    pub dtype: IdType,
+    pub start: usize,
+    pub padding: usize,
+}
+
+/// Consecutive rows of a source, or missing rows if there is no source.
+struct Piece<'a> {
+    source: Option<&'a Source>,
+    rows: Range<usize>,
+}
+
+/// Which rows make up a result, in order. Rows outside the window never enter it.
+pub struct Plan<'a> {
+    columns: Shape,
+    start: usize,
+    /// Rows that the window has room for.
+    capacity: usize,
+    rows: usize,
+    pieces: Vec<Piece<'a>>,
+    filler: Option<Filler>,
+    padding: usize,
+}
+
+impl<'a> Plan<'a> {
+    pub(crate) fn new(columns: Shape, start: usize, options: &Options) -> Self {
+        let capacity = options.max_seq_len.unwrap_or(usize::MAX).saturating_sub(start);
+        Self { columns, start, capacity, rows: 0, pieces: Vec::new(), filler: None, padding: 0 }
+    }
+
+    /// The rows as sent, with the payload's own start and filler.
+    pub fn as_sent(source: &'a Source, options: &Options) -> Self {
+        let mut plan = Self::new(source.shape, source.origin(), options);
+        plan.push(Some(source), 0..source.shape.rows());
+        plan.padding = plan.rows.saturating_sub(source.real_rows());
+        plan
+    }
+
+    pub(crate) fn push(&mut self, source: Option<&'a Source>, rows: Range<usize>) {
+        let kept = rows.len().min(self.capacity - self.rows);
+        self.pieces.push(Piece { source, rows: rows.start..rows.start + kept });
+        self.rows += kept;
+    }
+
+    /// Ends the plan with the last token's row.
+    pub(crate) fn push_filler(&mut self, pad: Option<Filler>) {
+        if pad.is_some() && self.rows < self.capacity {
+            (self.filler, self.padding) = (pad, 1);
+            self.rows += 1;
+        }
+    }
+
+    /// About how many bytes decoding reads and writes.
+    pub fn size(&self) -> usize {
+        let widest = self.pieces.iter().filter_map(|piece| piece.source).map(|source| source.id_type.width()).max();
+        self.rows.saturating_mul(self.columns.row_ids() * (widest.unwrap_or(0) + size_of::<i16>()))
+    }
+}
+
+pub fn assemble(plan: &Plan<'_>, options: &Options) -> Result<Routing> {
+    let shape = plan.columns.with_rows(plan.rows)?;
+    let (bytes, max_bytes) = (shape.ids() * options.dtype.width(), options.max_bytes);
+    if bytes as u64 > max_bytes {
+        fail!(
+            Limit { field: "max_bytes", expected: max_bytes, got: bytes },
+            "a result of shape {shape} takes {bytes} bytes, above max_bytes={max_bytes}"
+        );
+    }
+    let storage = match options.dtype {
+        IdType::U8 => decode::<u8>(plan, options, bytes)?,
+        IdType::I16 => decode::<i16>(plan, options, bytes)?,
+        other => fail!(Usage, "dtype must be int16 or uint8, got {}", other.name()),
+    };
+    Ok(Routing { storage, shape, dtype: options.dtype, start: plan.start, padding: plan.padding })
+}
+
+fn decode<D: Id>(plan: &Plan<'_>, options: &Options, bytes: usize) -> Result<Storage> {
+    let row_ids = plan.columns.row_ids();
+    let mut readers = Vec::with_capacity(plan.pieces.len());
+    let mut position = plan.start;
+    for Piece { source, rows } in &plan.pieces {
+        let mut reader = source.map(|source| BlockReader::new(source, options.layout.as_ref())).transpose()?;
+        match &mut reader {
+            Some(reader) => {
+                reader.origin = position.saturating_sub(rows.start);
+                reader.bypass_cache = bytes >= BEYOND_CACHE;
+            }
+            None if rows.is_empty() => {}
+            None => Filler::Missing.check_fits::<D>()?,
+        }
+        readers.push(reader);
+        position += rows.len();
+    }
+    plan.filler.map_or(Ok(()), Filler::check_fits::<D>)?;
+
+    let mut storage = Storage::new(bytes)?;
+    let ids: &mut [D] = bytemuck::cast_slice_mut(storage.bytes_mut());
+    let (real, last) = ids.split_at_mut((position - plan.start) * row_ids);
+    let task_ids = TASK_BYTES / size_of::<D>();
+    let mut rest = &mut *real;
+    let tasks = plan.pieces.iter().zip(&readers).flat_map(|(piece, reader)| {
+        let out = rest.split_off_mut(..piece.rows.len() * row_ids).unwrap_or_default();
+        let firsts = (piece.rows.start * row_ids..).step_by(task_ids);
+        out.chunks_mut(task_ids).zip(firsts).map(move |(out, first)| (reader, first, out))
+    });
+    Crew::new(options.threads, plan.size()).run(tasks, |(reader, first, out)| match reader {
+        Some(reader) => reader.read(first, out),
+        None => {
+            Filler::Missing.write(out, 0, None);
+            Ok(())
+        }
+    })?;
+    if let Some(filler) = plan.filler {
+        filler.write(last, 0, real.rchunks_exact(row_ids).next());
+    }
+    Ok(storage)
+}

@@ -1,0 +1,5 @@
+//! From a described payload to checked ids, one row for each token.
+
+pub mod align;
+pub(crate) mod assemble;
+pub(crate) mod read;

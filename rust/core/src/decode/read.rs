@@ -1,0 +1,151 @@
+//! The block pipeline: decode a cache-sized block, then convert, range-check and store it.
+
+use std::ops::Range;
+
+use crate::arch::{ALIGNMENT, Kernel, STEP_IDS, convert, extremes};
+use crate::model::fallible::filled_vec;
+use crate::model::ids::{Id, MISSING, with_id_type};
+use crate::runtime::threads::{Crew, TASK_BYTES, ranges};
+use crate::wire::base64::BLOCK_BYTES;
+use crate::{Error, Layout, Result, Source, error};
+
+#[derive(Clone, Copy)]
+pub struct BlockReader<'a> {
+    pub source: &'a Source,
+    /// Bounds the ids and numbers the layers.
+    layout: Option<&'a Layout>,
+    /// The position of the source's row 0.
+    pub origin: usize,
+    /// Whether the output is too large to stay in cache.
+    pub bypass_cache: bool,
+}
+
+/// Aligned to a cache line, so that no vector access straddles two.
+#[repr(align(64))]
+struct Scratch([u8; BLOCK_BYTES]);
+
+impl<'a> BlockReader<'a> {
+    pub fn new(source: &'a Source, layout: Option<&'a Layout>) -> Result<Self> {
+        layout.map_or(Ok(()), |layout| layout.check_shape(&source.field, source.shape))?;
+        Ok(Self { source, layout, origin: source.origin(), bypass_cache: false })
+    }
+
+    /// Fills `out` with the ids from index `first` on, each checked against the layout and `D`.
+    pub fn read<D: Id>(&self, first: usize, out: &mut [D]) -> Result<()> {
+        if D::TYPE == crate::IdType::I16
+            && let Some(done) = self.read_fused(first, bytemuck::cast_slice_mut(out))
+        {
+            self.read_blocks(first, &mut out[..done.start])?;
+            return self.read_blocks(first + done.end, &mut out[done.end..]);
+        }
+        self.read_blocks(first, out)
+    }
+
+    /// Fills as much of `out` as the fused kernel can, and says which part that was.
+    fn read_fused(&self, first: usize, out: &mut [i16]) -> Option<Range<usize>> {
+        let crate::wire::source::Encoding::Base64 { prefix, header } = self.source.encoding else { return None };
+        let (kernel, text) = (Kernel::detect(self.source.id_type)?, self.source.memory.stable()?);
+        let offset_of = |index: usize| header + (first + index) * self.source.id_type.width();
+        // One of three consecutive lines of output begins where a base64 group does.
+        let lines = (out.as_ptr().addr().wrapping_neg() % ALIGNMENT / 2..).step_by(ALIGNMENT / 2);
+        let start = lines.take(3).find(|&index| offset_of(index).is_multiple_of(3))?;
+        let end = start + out.len().checked_sub(start + STEP_IDS)? / STEP_IDS * STEP_IDS + STEP_IDS;
+        let text = &text[prefix..][offset_of(start) / 3 * 4..offset_of(end) / 3 * 4];
+        kernel.decode(text, &mut out[start..end], self.highest_id() as i16, self.bypass_cache).then_some(start..end)
+    }
+
+    fn read_blocks<D: Id>(&self, first: usize, out: &mut [D]) -> Result<()> {
+        if out.is_empty() {
+            Ok(())
+        } else if self.source.id_type == D::TYPE {
+            self.read_in_place(first, out)
+        } else {
+            with_id_type!(self.source.id_type, S => self.read_converted::<S, D>(first, out))
+        }
+    }
+
+    fn read_in_place<D: Id>(&self, mut first: usize, out: &mut [D]) -> Result<()> {
+        for block in out.chunks_mut(BLOCK_BYTES / size_of::<D>()) {
+            self.source.read_bytes(first * size_of::<D>(), bytemuck::cast_slice_mut(block))?;
+            self.check_range::<D, D>(first, block, extremes(block))?;
+            first += block.len();
+        }
+        Ok(())
+    }
+
+    fn read_converted<S: Id, D: Id>(&self, mut first: usize, out: &mut [D]) -> Result<()> {
+        let mut scratch = Scratch([0; BLOCK_BYTES]);
+        for block in out.chunks_mut(BLOCK_BYTES / size_of::<S>()) {
+            let bytes = &mut scratch.0[..block.len() * size_of::<S>()];
+            self.source.read_bytes(first * size_of::<S>(), bytes)?;
+            let ids: &[S] = bytemuck::cast_slice(bytes);
+            self.check_range::<S, D>(first, ids, convert(ids, block))?;
+            first += block.len();
+        }
+        Ok(())
+    }
+
+    fn check_range<S: Id, D: Id>(&self, first: usize, ids: &[S], (low, high): (S, S)) -> Result<()> {
+        let valid = i128::from(MISSING).max(D::MIN.into())..=self.highest_id().min(D::MAX.into());
+        if valid.contains(&low.into()) && valid.contains(&high.into()) {
+            return Ok(());
+        }
+        match ids.iter().map(|&id| id.into()).enumerate().find(|(_, id)| !valid.contains(id)) {
+            Some((index, id)) => Err(self.out_of_range(first + index, id, D::TYPE.name())),
+            None => Ok(()),
+        }
+    }
+
+    fn highest_id(&self) -> i128 {
+        self.layout.map_or(i16::MAX.into(), |layout| layout.num_experts() as i128 - 1)
+    }
+
+    #[cold]
+    fn out_of_range(&self, index: usize, id: i128, dtype: &str) -> Error {
+        let highest = self.highest_id();
+        let fault = if (MISSING.into()..=highest).contains(&id) {
+            format!("does not fit {dtype}")
+        } else {
+            format!("is out of range: expected 0 to {highest}, or -1 for a missing row")
+        };
+        let (field, position) = (&self.source.field, self.position_of(index));
+        let place = self.place_of(index);
+        error!(Invalid { field: field, got: id, position: position }, "{field}: expert id {id} at {place} {fault}")
+    }
+
+    /// Where the id with this index is, in the caller's terms.
+    pub fn place_of(&self, index: usize) -> String {
+        let shape = self.source.shape;
+        let column = index % shape.row_ids() / shape.top_k();
+        let layer = self.layout.map_or(column, |layout| layout.layer_of(shape, column));
+        format!("position {}, layer {layer}", self.position_of(index))
+    }
+
+    /// The position of the token that the id with this index belongs to.
+    pub fn position_of(&self, index: usize) -> usize {
+        self.origin + index / self.source.shape.row_ids()
+    }
+
+    /// Calls `visit` with the index of a row and a cache-sized run of whole rows that begins there.
+    pub fn visit_blocks(&self, rows: Range<usize>, mut visit: impl FnMut(usize, &[i16]) -> Result<()>) -> Result<()> {
+        let row_ids = self.source.shape.row_ids();
+        let block_rows = (BLOCK_BYTES / size_of::<i16>() / row_ids).max(1);
+        let mut scratch = filled_vec(0, block_rows.min(rows.len()) * row_ids)?;
+        for block in ranges(rows, block_rows) {
+            let ids = &mut scratch[..block.len() * row_ids];
+            self.read(block.start * row_ids, ids)?;
+            visit(block.start, ids)?;
+        }
+        Ok(())
+    }
+
+    /// Shares the first `rows` rows among threads, and gives what each task found, in order.
+    pub fn map_tasks<T: Send>(&self, rows: usize, task: impl Fn(Range<usize>) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let row_bytes = self.source.shape.row_ids() * size_of::<i16>();
+        let tasks = ranges(0..rows, (TASK_BYTES / row_bytes).max(1));
+        let mut found: Vec<_> = tasks.clone().map(|_| None).collect();
+        Crew::new(None, rows * row_bytes)
+            .run(tasks.zip(&mut found), |(rows, slot)| task(rows).map(|value| *slot = Some(value)))?;
+        Ok(found.into_iter().flatten().collect())
+    }
+}

@@ -1,0 +1,18 @@
+//! Vectors that report a failed allocation, where the standard ones would abort the process.
+
+use crate::Result;
+
+/// `vec![value; len]` that reports a failed allocation instead of aborting.
+pub(crate) fn filled_vec<T: Clone>(value: T, len: usize) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(len)?;
+    items.resize(len, value);
+    Ok(items)
+}
+
+/// `Vec::push` that reports a failed allocation instead of aborting.
+pub(crate) fn try_push<T>(items: &mut Vec<T>, item: T) -> Result<()> {
+    items.try_reserve(1)?;
+    items.push(item);
+    Ok(())
+}

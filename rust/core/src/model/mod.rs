@@ -1,0 +1,10 @@
+//! The plain values that everything else speaks in.
+
+pub mod columns;
+pub mod error;
+pub mod fallible;
+pub mod filler;
+pub mod ids;
+pub mod layout;
+pub mod options;
+pub mod shape;

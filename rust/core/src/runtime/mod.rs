@@ -1,0 +1,4 @@
+//! Memory and threads.
+
+pub mod storage;
+pub mod threads;
