@@ -13,6 +13,7 @@ from ._model.errors import (
 from ._model.layout import MoeLayout
 from ._model.pool import release_memory
 from ._model.routing import RoutedExperts
+from ._model.sample import Sample
 from ._replies import *  # noqa: F403
 from ._training import *  # noqa: F403
 
@@ -27,6 +28,7 @@ __all__ = [
     "MoeLayout",
     "RoutedExperts",
     "RoutingError",
+    "Sample",
     "release_memory",
 ]
 __all__ += _files.__all__

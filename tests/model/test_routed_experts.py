@@ -160,3 +160,25 @@ def test_beside_other_types_in_a_pydantic_union(routing):
         {"a": 1},
         routing.model_dump(),
     ]
+
+
+@pytest.mark.parametrize("dtype", [">i2", "float16", "float32", "int32", "bool"])
+def test_an_array_of_another_type_is_not_read_as_bytes(dtype):
+    data = np.zeros(8 // np.dtype(dtype).itemsize, dtype)
+    with pytest.raises(rx.FormatError, match="from_numpy"):
+        RoutedExperts(shape=(2, 1, 2), data=data)
+    with pytest.raises(rx.FormatError, match="from_numpy"):
+        rx.decode({"shape": [2, 1, 2], "dtype": "int16", "data": memoryview(data)})
+
+
+def test_an_array_of_the_other_sign_does_not_wrap():
+    assert np.asarray(RoutedExperts(shape=(1, 1, 2), data=np.array([300, 1], np.uint16))).tolist() == [[[300, 1]]]
+    for data, dtype in [(np.array([65535, 1], np.uint16), "int16"), (np.array([-1, 1], np.int8), "uint8")]:
+        with pytest.raises(rx.InvalidRoutingError):
+            RoutedExperts(shape=(1, 1, 2), data=data, dtype=dtype)
+
+
+def test_a_dump_whose_numbers_became_arrays(routing):
+    for shape in (np.array(routing.shape), list(np.array(routing.shape))):
+        dump = {**routing.model_dump(), "shape": shape, "start": np.int64(routing.start)}
+        assert RoutedExperts(**dump) == routing == rx.decode(dump, dtype=routing.dtype)

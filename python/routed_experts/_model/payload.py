@@ -1,6 +1,7 @@
 """Hands any payload to the recogniser for its kind."""
 
 import re
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -56,23 +57,52 @@ def array_source(array: Any, field: str, start: int | None = None, padding: int 
     return Source.from_raw(field, flat, ids.shape, flat.dtype.name, start, padding)
 
 
+def raw_source(field: str, data: Any, shape: Any, dtype: Any, start: Any, padding: Any) -> Source:
+    """`data` is the bytes of `dtype` ids. If it says itself what it holds, as an array does, the two must agree."""
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError, BufferError):
+        return Source.from_raw(field, data, shape, dtype, start, padding)  # which words the error
+    if view.format.lstrip("@=<") not in ("B", "c"):
+        held = np.asarray(view).dtype
+        is_integer = held.kind in "iu" and held.byteorder != ">"
+        if is_integer and held.itemsize == np.dtype(dtype).itemsize:
+            dtype = held.name  # so that an id that the other sign cannot hold is refused, not wrapped
+        elif not (is_integer and held.itemsize == 1):
+            raise FormatError(
+                f"{field}: expected the bytes of little-endian {dtype}, got an array of {held}. "
+                "RoutedExperts.from_numpy converts an integer array",
+                field=field,
+                expected=dtype,
+                got=str(held),
+            )
+    return Source.from_raw(field, data, shape, dtype, start, padding)
+
+
+def plain_shape(shape: Any) -> Any:
+    """pandas, `datasets` and torch turn the shape in a stored dump into an array."""
+    return shape.tolist() if getattr(shape, "ndim", None) == 1 and hasattr(shape, "tolist") else shape
+
+
 def _object_source(fields: Fields, field: str) -> Source:
     get = fields.get
     data, shape, dtype, encoding = get("data"), get("shape"), get("dtype"), get("encoding")
     if data is None or shape is None:
         absent = "data" if data is None else "shape"
         raise FormatError(f"{field}: expected an object with data and shape, got no {absent}")
-    if encoding is None and isinstance(data, BYTES_TYPES) and _is_dump(fields, data):
-        return Source.from_raw(field, data, shape, dtype, get("start"), get("padding"))
+    if type(shape) is not list:
+        shape = plain_shape(shape)
+    if encoding is None and isinstance(data, BYTES_TYPES) and _is_dump(fields, shape, data):
+        return raw_source(field, data, shape, dtype, get("start"), get("padding"))
     return Source.from_object(field, data, shape, dtype, encoding, get("start"), get("padding"))
 
 
-def _is_dump(fields: Fields, data: bytes | bytearray | memoryview) -> bool:
+def _is_dump(fields: Fields, shape: Any, data: bytes | bytearray | memoryview) -> bool:
     """Whether `data` is the raw ids of a `model_dump()`, and not base64."""
-    match fields.get("dtype"), fields["shape"]:
-        case "int16" | "uint8" as dtype, [int(rows), int(layers), int(top_k)]:
+    match fields.get("dtype"), shape:
+        case "int16" | "uint8" as dtype, [Integral() as rows, Integral() as layers, Integral() as top_k]:
             view = memoryview(data)
-            if view.nbytes != rows * layers * top_k * (2 if dtype == "int16" else 1):
+            if view.nbytes != int(rows) * int(layers) * int(top_k) * (2 if dtype == "int16" else 1):
                 return False
         case _:
             return False

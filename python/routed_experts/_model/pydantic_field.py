@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+from .._core import Rows
 
 if TYPE_CHECKING:
     from pydantic_core import CoreSchema
 
 
 def field_schema(validate: Callable[[Any], Any]) -> CoreSchema:
+    from pydantic_core import PydanticSerializationUnexpectedValue
     from pydantic_core import core_schema as schema
 
     def dump(routing: Any, info: schema.SerializationInfo) -> Any:
-        return routing.model_dump(mode="json" if info.mode_is_json() else "python")
+        if not isinstance(routing, Rows):  # another member of a union, which pydantic 2.0 offers to each in turn
+            raise PydanticSerializationUnexpectedValue(f"expected RoutedExperts, got {type(routing).__name__}")
+        return cast(Any, routing).model_dump(mode="json" if info.mode_is_json() else "python")
 
     as_json = schema.typed_dict_schema(
         {

@@ -14,7 +14,7 @@ from .. import _core
 from .._core import Rows, Source
 from .errors import FormatError, InvalidRoutingError, RoutingError
 from .options import DEFAULTS
-from .payload import array_source, rows_source
+from .payload import array_source, plain_shape, raw_source, rows_source
 from .pydantic_field import field_schema
 
 if TYPE_CHECKING:
@@ -27,9 +27,25 @@ _NO_LIMIT = 2**63
 
 
 class RoutedExperts(Rows):
-    """Immutable expert ids, `[tokens, layers, top_k]`. Row 0 is position `start`; the last `padding` rows are filler.
+    """Expert ids as `[tokens, layers, top_k]`, which cannot be changed. `np.asarray` reads them without a copy.
 
-    `data` is raw little-endian ids, or a `str` of their base64. `bytes` are shared, and any other buffer is copied.
+    Reading a reply gives one of these. The constructor takes back what `model_dump` gave.
+
+    Args:
+        shape: The rows, layers and top_k.
+        data: Raw little-endian ids, or a `str` of their base64. `bytes` are used in place, and other buffers copied.
+        dtype: "int16" or "uint8".
+        start: The position of the token that row 0 belongs to.
+        padding: How many rows at the end are filler, which stands in for a token that no router saw.
+
+    Raises:
+        FormatError: `data` does not match `shape` and `dtype`.
+        InvalidRoutingError: An id is below -1.
+
+    Example:
+        >>> routing = RoutedExperts.from_numpy([[[1, 2]], [[3, 4]]])
+        >>> routing[1:]
+        RoutedExperts(shape=(1, 1, 2), dtype='int16', start=1, padding=0)
     """
 
     __slots__ = ("__weakref__",)
@@ -37,18 +53,29 @@ class RoutedExperts(Rows):
     def __new__(
         cls, *, shape: Sequence[int], data: Buffer | str, dtype: DTypeLike = "int16", start: int = 0, padding: int = 0
     ) -> Self:
-        options = _storing_as(dtype)
+        options, shape = _storing_as(dtype), plain_shape(shape)
         if isinstance(data, str):
             source = Source.from_object("data", data, shape, options.dtype, None, start, padding)
         else:
-            source = Source.from_raw("data", data, shape, options.dtype, start, padding)
+            source = raw_source("data", data, shape, options.dtype, start, padding)
         if type(data) is bytes:
             return cls._sharing(data, source)
         return Rows.__new__(cls, *_core.decode(source, options))
 
     @classmethod
     def from_numpy(cls, array: ArrayLike, *, dtype: DTypeLike = "int16", start: int = 0, padding: int = 0) -> Self:
-        """Copy any 3-D integer array, refusing an id that `dtype` cannot hold."""
+        """Copy an integer array of shape `[tokens, layers, top_k]`.
+
+        Args:
+            array: The ids, of any integer type. A row of -1 is a missing row.
+            dtype: "int16" or "uint8".
+            start: The position of the token that row 0 belongs to.
+            padding: How many rows at the end are filler.
+
+        Raises:
+            FormatError: The array is not 3-D, or not of integers.
+            InvalidRoutingError: `dtype` cannot hold an id.
+        """
         return Rows.__new__(cls, *_core.decode(array_source(array, "array", start, padding), _storing_as(dtype)))
 
     @classmethod
@@ -63,6 +90,7 @@ class RoutedExperts(Rows):
 
     @property
     def nbytes(self) -> int:
+        """The size of the ids in bytes."""
         return len(self) * self._row_bytes
 
     @property
@@ -73,6 +101,7 @@ class RoutedExperts(Rows):
         return self.shape[0]
 
     def __getitem__(self, rows: slice) -> Self:
+        """A view of consecutive rows, counted from row 0 and not by position. `start` and `padding` follow."""
         if not isinstance(rows, slice):
             raise TypeError(
                 f"RoutedExperts takes a slice of rows, got {type(rows).__name__}. "
@@ -91,7 +120,14 @@ class RoutedExperts(Rows):
         return Rows.__new__(type(self), *_core.decode(rows_source(self), _storing_as(self.dtype)))
 
     def to_numpy(self, dtype: DTypeLike | None = None) -> NDArray[Any]:
-        """A writable array that owns its memory. Refuses a `dtype` that cannot hold an id."""
+        """Copy the ids into a writable array.
+
+        Args:
+            dtype: Any integer type. By default, the routing's own.
+
+        Raises:
+            InvalidRoutingError: `dtype` cannot hold an id.
+        """
         target: np.dtype[Any] = np.dtype(self.dtype if dtype is None else dtype)
         if target.kind not in "iu":
             raise InvalidRoutingError(f"dtype must be an integer type to hold expert ids, got {target}")
@@ -99,7 +135,7 @@ class RoutedExperts(Rows):
             limits = np.iinfo(target)
             for extreme in _core.check_ids(rows_source(self), DEFAULTS):
                 if not limits.min <= extreme <= limits.max:
-                    raise InvalidRoutingError(f"expert id {extreme} does not fit {target}")
+                    raise InvalidRoutingError(f"expert id {extreme} does not fit {target}", got=extreme)
         return np.asarray(self).astype(target)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -110,7 +146,15 @@ class RoutedExperts(Rows):
         return np.asarray(self).__dlpack_device__()
 
     def model_dump(self, *, mode: str = "python", exclude_none: bool = False) -> dict[str, Any]:
-        """Plain values that the constructor takes back. `data` is bytes, or base64 text under `mode="json"`."""
+        """Give plain values that the constructor takes back, in this and every later release.
+
+        Args:
+            mode: "python" gives `data` as bytes, and "json" as base64 text.
+            exclude_none: Has no effect. It is here for callers that treat this as a pydantic model.
+
+        Returns:
+            A dict of `dtype`, `shape`, `data`, `start` and `padding`.
+        """
         if mode not in ("python", "json"):
             raise RoutingError(f"mode must be 'python' or 'json', got {mode!r}")
         data = self.data.tobytes() if mode == "python" else b64encode(self.data).decode("ascii")

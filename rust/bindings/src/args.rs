@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyString};
+use pyo3::types::{PyBool, PyInt, PyString};
 use routed_experts_core::{self as core, Filler, IdType, error, fail};
 
 use crate::errors::Result;
@@ -15,7 +15,7 @@ const MAX_COUNT: i64 = 1 << 48;
 
 /// Any integer but a bool, clamped to 64 bits. `None` if `value` is something else.
 pub fn integer(value: &Any<'_>) -> Option<i64> {
-    if value.is_instance_of::<PyBool>() {
+    if !value.is_exact_instance_of::<PyInt>() && is_bool(value) {
         return None;
     }
     match value.extract::<i64>() {
@@ -25,6 +25,11 @@ pub fn integer(value: &Any<'_>) -> Option<i64> {
         }
         Err(_) => None,
     }
+}
+
+/// numpy before 2.0 lets its bools pass for 0 and 1, which would read a mask as a list of numbers.
+fn is_bool(value: &Any<'_>) -> bool {
+    value.is_instance_of::<PyBool>() || value.get_type().name().is_ok_and(|name| name == "bool_")
 }
 
 pub fn type_name(value: &Any<'_>) -> String {

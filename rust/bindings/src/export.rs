@@ -59,12 +59,16 @@ pub struct Rows {
     format: &'static CStr,
     #[pyo3(get)]
     _bytes: Py<PyAny>,
+    /// The rows, layers and top_k.
     #[pyo3(get)]
     shape: (usize, usize, usize),
+    /// "int16" or "uint8".
     #[pyo3(get)]
     dtype: &'static str,
+    /// The position of the token that row 0 belongs to.
     #[pyo3(get)]
     start: usize,
+    /// How many rows at the end are filler.
     #[pyo3(get)]
     padding: usize,
 }

@@ -70,6 +70,9 @@ impl<'a> Plan<'a> {
 }
 
 pub fn assemble(plan: &Plan<'_>, options: &Options) -> Result<Routing> {
+    if plan.rows > 0 {
+        plan.columns.check_backed()?;
+    }
     let shape = plan.columns.with_rows(plan.rows)?;
     let (bytes, max_bytes) = (shape.ids() * options.dtype.width(), options.max_bytes);
     if bytes as u64 > max_bytes {
@@ -111,7 +114,7 @@ fn decode<D: Id>(plan: &Plan<'_>, options: &Options, bytes: usize) -> Result<Sto
     let task_ids = TASK_BYTES / size_of::<D>();
     let mut rest = &mut *real;
     let tasks = plan.pieces.iter().zip(&readers).flat_map(|(piece, reader)| {
-        let out = rest.split_off_mut(..piece.rows.len() * row_ids).unwrap_or_default();
+        let out = rest.split_off_mut(..piece.rows.len() * row_ids).expect("the pieces add up to the rows");
         let firsts = (piece.rows.start * row_ids..).step_by(task_ids);
         out.chunks_mut(task_ids).zip(firsts).map(move |(out, first)| (reader, first, out))
     });

@@ -14,6 +14,8 @@ pub struct Shape {
 /// Leaves room to count the bytes or base64 characters of the widest id type without overflow.
 const MAX_IDS: usize = usize::MAX / 32;
 
+const MAX_UNBACKED_IDS: usize = 1 << 20;
+
 impl Shape {
     pub fn new(rows: usize, layers: usize, top_k: usize) -> Result<Self> {
         let shape = Self { rows, layers, top_k };
@@ -36,6 +38,18 @@ impl Shape {
     /// The shape of a result with these columns.
     pub fn with_rows(self, rows: usize) -> Result<Self> {
         Self::new(rows, self.layers, self.top_k).map_err(|error| crate::error!(Limit, "{error}"))
+    }
+
+    /// Refuses huge rows that no data backs. With no rows any shape fits an empty text, so a few bytes of input
+    /// could otherwise ask for gigabytes of filler or of counters.
+    pub fn check_backed(self) -> Result<()> {
+        if self.rows == 0 && self.row_ids() > MAX_UNBACKED_IDS {
+            fail!(
+                Limit { field: "shape", expected: MAX_UNBACKED_IDS, got: self.row_ids() },
+                "shape {self} has no rows, so layers times top_k may be at most {MAX_UNBACKED_IDS}"
+            );
+        }
+        Ok(())
     }
 
     pub fn rows(self) -> usize {
