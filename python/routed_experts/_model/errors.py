@@ -7,14 +7,24 @@ from .. import _core
 # An error names what may help by one of these codes. The command words the same codes with its flags.
 ADVICE = {
     "allow_surplus": "If speculative decoding added rows at the end, pass allow_surplus=True",
+    "body": "Pass the HTTP response's body, not the response",
     "completion_len": "To say so, pass completion_len=, or request return_token_ids",
+    "dense_layers": "LMDeploy marks dense layers so: if this is one, pass a layout= that lists it in dense_layers",
     "fill": "To mark the absent rows as missing, pass on_missing='fill'",
     "from_stream": "Use from_stream or read for that",
     "layout": "To describe the model, pass layout=MoeLayout(layers, top_k, num_experts)",
     "lengths": "To say so, pass prompt_len= and completion_len=, or request return_token_ids",
     "max_seq_len": "To cut the routing, pass the full count and max_seq_len=",
+    "one_reply": "Pass the replies one at a time, or give a stream's chunks to from_stream or read",
+    "one_stream": "Pass each request's chunks on their own",
     "prompt_len": "To say so, pass prompt_len=, or request return_token_ids",
-    "start": "If the request skipped the first positions, pass start=",
+    "prompt_token_ids": "Pass the ids that were sent as prompt_token_ids=, or request return_token_ids",
+    "read": "Pass its content, or give it to read or aread",
+    "start": "If the request skipped the first positions, pass start= with the request's own number",
+    "surplus_or_prompt_len": (
+        "Either the reply understates its prompt, as SGLang's Kimi K3 chat does: then request its token ids or pass "
+        "prompt_len=. Or speculative decoding added rows at the end: only then pass allow_surplus=True"
+    ),
     "wider_dtype": "To make room, use dtype='int16'",
 }
 

@@ -3,18 +3,12 @@
 from typing import Any, Unpack
 
 from .. import _core
-from .._model.errors import AlignmentError, MissingRoutingError
-from .._model.options import Options
-from .._model.payload import to_source
-from .._model.routing import RoutedExperts, wrap
+from .._model.options import DEFAULTS, Options
+from .._model.routing import RoutedExperts
+from .aligning import routing_of
 from .body import BODY_TYPES, parse
-from .choice import Choice
-from .payloads import compose
-
-HOW_TO_ENABLE = (
-    "Start the server with --enable-return-routed-experts, set return_routed_experts in an SGLang request, "
-    "and check that no proxy or router drops the routed_experts field"
-)
+from .choices import Choices
+from .command_fold import no_routing as no_routing
 
 
 def from_response(
@@ -27,51 +21,37 @@ def from_response(
     required: bool = False,
     **options: Unpack[Options],
 ) -> RoutedExperts | None:
-    """One row for each position from `start` to the end of a choice, checked against the token counts.
+    """One choice's routing: a row for each position from `start` on, checked against the token counts.
 
-    `response` is a raw body, parsed JSON, an `openai` SDK object or a renderer result. A reply without
-    routing gives None, or `MissingRoutingError` if `required`.
+    For several choices, for the token ids, or for a body that is still arriving, use `read`.
+
+    Args:
+        response: A raw body (`bytes` is fastest), parsed JSON, an SDK object or an in-process engine's output.
+        choice: The `index` of the choice.
+        start: The first position that the request asked for. By default the reply's echo of it, or else 0.
+        prompt_len: The number of prompt tokens, if the reply does not state it. One that contradicts the reply
+            is accepted only if the number of rows confirms it exactly.
+        completion_len: The number of completion tokens, a stop token included, if the reply does not state it.
+        required: Whether a reply without routing is an error.
+        **options: `layout` (which SGLang's form needs), `dtype`, `max_seq_len`, `pad`, `on_missing`,
+            `allow_surplus`, `threads` and `max_bytes`.
+
+    Returns:
+        The rows, which end with a filler row for the last token. None only for a reply that has no routing.
+
+    Raises:
+        FormatError: `response` is not a reply, is a server's error, or holds routing that cannot be read.
+        AlignmentError: The rows do not match the token counts, or a count is unknown.
+        MissingRoutingError: Routing is `required` and absent, or the reply holds only another choice's.
+        InvalidRoutingError: An expert id is out of range.
+        LimitError: The result would be larger than `max_bytes`.
+
+    Example:
+        >>> choice = {"token_ids": [7, 8], "routed_experts": [[[0, 1]], [[2, 3]]]}
+        >>> from_response({"prompt_token_ids": [6], "choices": [choice]})
+        RoutedExperts(shape=(3, 1, 2), dtype='int16', start=0, padding=1)
     """
-    settings = _core.Options(**options)
+    settings = _core.Options(**options) if options else DEFAULTS
     if isinstance(response, BODY_TYPES):
         response = parse(response, settings, routing_only=True)
-    found = Choice(response, choice)
-    prompt, (field, payload) = found.prompt_payload(), found.payload()
-    if prompt is None and payload is None:
-        if required:
-            raise no_routing(choice)
-        return None
-
-    if prompt_len is None:
-        prompt_len = found.prompt_len()
-    if completion_len is None:
-        completion_len = found.completion_len()
-    # A sum over prompts is too long, so an exact count of every row can confirm that there was only one.
-    is_unconfirmed = prompt_len is None and not (
-        start or options.get("allow_surplus") or options.get("on_missing") == "fill"
-    )
-    if is_unconfirmed:
-        prompt_len = found.usage_prompt_len()
-    if prompt_len is None or completion_len is None:
-        raise _unknown_lengths(choice, prompt_len, completion_len)
-
-    lengths = (prompt_len, completion_len, start)
-    try:
-        if prompt is not None:
-            return compose(prompt, payload, field, lengths, settings)
-        return wrap(_core.decode_reply(to_source(payload, field, settings), lengths, settings))
-    except AlignmentError as error:
-        if is_unconfirmed:
-            raise AlignmentError(
-                f"{error.problem}. The reply may have summed the lengths of several prompts", remedy="prompt_len"
-            ) from None
-        raise
-
-
-def no_routing(choice: int) -> MissingRoutingError:
-    return MissingRoutingError(f"the reply has no routing for choice {choice}. {HOW_TO_ENABLE}")
-
-
-def _unknown_lengths(choice: int, prompt_len: int | None, completion_len: int | None) -> AlignmentError:
-    remedy = "completion_len" if prompt_len is not None else "prompt_len" if completion_len is not None else "lengths"
-    return AlignmentError(f"the reply does not say how many tokens choice {choice} has", remedy=remedy)
+    return routing_of(Choices(response).pick(choice), (prompt_len, completion_len, start), required, options, settings)

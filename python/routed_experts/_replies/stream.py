@@ -1,21 +1,19 @@
-"""Folds a streamed reply into a whole one."""
+"""From a streamed reply to token-aligned routing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Unpack
 
 from .. import _core
-from .._model.errors import FormatError, MissingRoutingError
-from .._model.fields import Fields, fields_of
+from .._model.errors import FormatError
 from .._model.options import Options
 from .._model.routing import RoutedExperts
+from .aligning import routing_of
 from .body import BODY_TYPES, Body, parse, to_utf8
-from .choice import choice_fields, count_ids, find_payload, raise_for_shared_payload, split_reply
-from .response import HOW_TO_ENABLE, from_response, no_routing
+from .command_fold import Stream as Stream
+from .command_fold import is_partial_chunk as is_partial_chunk
+from .fold import StreamFold
 from .sse import EventReader
-
-_DELTA_KEYS = ("token_ids", "response_token_ids")
-_REPLY_KEYS = ("object", "usage", "prompt_token_ids", "prompt_routed_experts")
-_SHARED_KEYS = ("sglext", "nvext")
 
 
 def from_stream(
@@ -28,131 +26,70 @@ def from_stream(
     required: bool = False,
     **options: Unpack[Options],
 ) -> RoutedExperts | None:
-    """`from_response` for a stream: SSE as bytes or text, an iterable of its pieces, or parsed chunks."""
-    stream = Stream(events, _core.Options(**options))
-    routing = from_response(
-        stream.reply_for(choice),
-        choice=choice,
-        start=start,
-        prompt_len=prompt_len,
-        completion_len=completion_len,
-        **options,
-    )
-    if routing is None:
-        stream.explain_absence(choice, required=required)
-    return routing
+    """`from_response` for a streamed reply. For an async stream, or for several choices, use `aread` or `read`.
+
+    Args:
+        events: Server-sent events as bytes or text, an iterable of their pieces cut anywhere (with the line ends
+            kept), or an iterable of parsed chunks.
+        choice: The `index` of the choice.
+        start: The first position that the request asked for.
+        prompt_len: The number of prompt tokens, if the stream does not state it.
+        completion_len: The number of completion tokens, if the stream does not state it.
+        required: Whether a stream without routing is an error.
+        **options: As for `from_response`.
+
+    Returns:
+        The rows, which end with a filler row for the last token. None only for a whole stream that has no routing.
+
+    Raises:
+        FormatError: The stream stops before its routing, holds a server's error, or is several streams.
+        RoutingError: Any other error of `from_response`.
+    """
+    settings = _core.Options(**options)
+    fold = fold_events(events, partial(parse, options=settings, routing_only=True))
+    return routing_of(fold.pick(choice), (prompt_len, completion_len, start), required, options, settings)
 
 
-class Stream:
-    """The latest value of every field that matters, so that memory does not grow with the chunks."""
+def fold_events(
+    events: Body | Iterable[Any], parse_chunk: Callable[[bytes], Any], chunks: list[Any] | None = None
+) -> StreamFold:
+    """Folds a whole stream. Each parsed chunk is also appended to `chunks`, if that is given."""
+    fold = StreamFold()
+    for chunk in _chunks(events, parse_chunk, fold):
+        fold.add(chunk)
+        if chunks is not None:
+            chunks.append(chunk)
+    fold.finish()
+    return fold
 
-    def __init__(self, events: Body | Iterable[Any], options: _core.Options) -> None:
-        self._reply: dict[str, Any] = {}
-        self._shared: dict[str, Any] = {}
-        self._choices: dict[int, dict[str, Any]] = {}
-        self._unfinished: set[int] = set()
-        self._is_text = self._is_done = False
-        for chunk in self._chunks(events, options):
-            self._add(chunk)
-        if not self._choices:
-            raise FormatError("the stream is empty or cut off: it holds no choice")
 
-    def choice_indices(self) -> list[int]:
-        return sorted(self._choices)
-
-    def reply_for(self, choice: int) -> Fields:
-        choices = [{**fields, "index": index} for index, fields in self._choices.items()]
-        owner = next(iter(self._choices))
-        choices[0] |= self._shared
-        wanted = self._choices.get(choice)
-        if self._shared and wanted is not None and choice != owner and not _has_routing(wanted):
-            raise_for_shared_payload(f"{next(iter(self._shared))}.routed_experts", owner=owner, wanted=choice)
-        return {**self._reply, "choices": choices}
-
-    def explain_absence(self, choice: int, *, required: bool) -> None:
-        """Raise unless it is fine that `choice` has no routing. It comes last, so a cut would hide it."""
-        if not self._is_done and (self._is_text or choice in self._unfinished):
-            raise FormatError(f"the stream is cut off: it ends early, with no routing for choice {choice}")
-        if not required:
-            return
-        fields = self._choices[choice]
-        if "meta_info" not in fields and ("delta" in fields or "text" in fields):
-            raise MissingRoutingError(
-                "the stream has no routing. On vLLM this endpoint does not stream routing: turn streaming off, "
-                f"or use /inference/v1/generate. {HOW_TO_ENABLE}"
-            )
-        raise no_routing(choice)
-
-    def _chunks(self, events: Body | Iterable[Any], options: _core.Options) -> Iterator[Any]:
-        if isinstance(events, BODY_TYPES):
-            events = [to_utf8(events)]
-        elif isinstance(events, dict) or not isinstance(events, Iterable):
-            raise TypeError(
-                f"events must be SSE text or an iterable, got {type(events).__name__}. "
-                "Collect an async stream into a list, and give a whole reply to from_response"
-            )
-        reader = EventReader()
-        for piece in events:
-            if isinstance(piece, BODY_TYPES):
-                self._is_text = True
-                yield from self._parse(reader.feed(piece), options)
-            else:
-                yield piece
-        yield from self._parse(reader.finish(), options)
-        if body := reader.other_text():
-            yield parse(body, options, routing_only=True)
-            self._is_done = True
-
-    def _parse(self, events: Iterator[bytes], options: _core.Options) -> Iterator[Any]:
-        for data in events:
-            if len(data) < 16 and data.strip() == b"[DONE]":
-                self._is_done = True
-                continue
-            if self._is_done:
-                raise FormatError("expected one stream, got more events after [DONE]")
-            try:
-                yield parse(data, options, routing_only=True)
-            except FormatError as error:
-                raise FormatError(f"an event of the stream is cut off or lacks its line ends: {error}") from None
-
-    def _add(self, chunk: Any) -> None:
-        reply, choices, _ = split_reply(chunk)
-        self._reply |= {key: reply[key] for key in _REPLY_KEYS if reply.get(key) is not None}
-        for key in _SHARED_KEYS:
-            if _has_routing(reply.get(key)):
-                self._shared[key] = reply[key]
-        if choices is None:  # SGLang's /generate: each chunk is the whole choice so far
-            choices = [reply] if "meta_info" in reply else []
-        for position, choice in enumerate(choices):
-            self._add_choice(*choice_fields(choice, position))
-
-    def _add_choice(self, index: int, fields: Fields) -> None:
-        held = self._choices.setdefault(index, {})
-        for key, value in fields.items():
-            if value is None or key == "output_ids":  # cumulative or not by a server flag; meta_info counts them
-                continue
-            if key in _DELTA_KEYS:
-                value = range(len(held.get(key, ())) + count_ids(value, key))
-            elif key == "meta_info" and (update := fields_of(value)) is not None:
-                value = {**(fields_of(held.get(key)) or {}), **{k: v for k, v in update.items() if v is not None}}
-            held[key] = value
-        if _is_unfinished(fields) and "finish_reason" not in held:
-            self._unfinished.add(index)
+def _chunks(events: Body | Iterable[Any], parse_chunk: Callable[[bytes], Any], fold: StreamFold) -> Iterator[Any]:
+    if isinstance(events, BODY_TYPES):
+        events = [to_utf8(events)]
+    elif isinstance(events, dict) or not isinstance(events, Iterable):
+        raise TypeError(
+            f"events must be SSE text or an iterable, got {type(events).__name__}. "
+            "Give an async stream to aread, and a whole reply to from_response"
+        )
+    reader = EventReader()
+    for piece in events:
+        if isinstance(piece, BODY_TYPES):
+            fold.mark_text()
+            yield from _parse_events(reader.feed(piece), parse_chunk, fold)
         else:
-            self._unfinished.discard(index)
+            yield piece
+    yield from _parse_events(reader.finish(), parse_chunk, fold)
+    if body := reader.other_text():  # a whole reply or an error body, sent in place of events
+        yield parse_chunk(body)
+        fold.mark_done()
 
 
-def is_partial_chunk(value: Any) -> bool:
-    """Whether parsed JSON is the first of several chunks, and not a whole reply."""
-    choices = value.get("choices") or [value] if isinstance(value, dict) else None
-    first = fields_of(choices[0]) if isinstance(choices, list) else None
-    return first is not None and ("delta" in first or (_is_unfinished(first) and not _has_routing(first)))
-
-
-def _is_unfinished(choice: Fields) -> bool:
-    status = {**(fields_of(choice.get("meta_info")) or {}), **choice}
-    return "finish_reason" in status and status["finish_reason"] is None
-
-
-def _has_routing(holder: Any) -> bool:
-    return find_payload(fields_of(holder) or {}) is not None
+def _parse_events(events: Iterator[bytes], parse_chunk: Callable[[bytes], Any], fold: StreamFold) -> Iterator[Any]:
+    for data in events:
+        if len(data) < 16 and data.strip() == b"[DONE]":
+            fold.mark_done()
+            continue
+        try:
+            yield parse_chunk(data)
+        except FormatError as error:
+            raise FormatError(f"an event of the stream is cut off or lacks its line ends: {error.problem}") from None

@@ -63,7 +63,7 @@ pub fn compose(
 #[pyfunction]
 pub fn decode_reply(py: Python<'_>, source: &Source, lengths: Lengths<'_>, options: &Options) -> Result<Decoded> {
     let tokens = tokens(&lengths)?;
-    let plan = if align::is_completion_part(&source.0, tokens) {
+    let plan = if align::is_completion_part(&source.0, tokens)? {
         split(None, Some(source), tokens, options)?
     } else {
         align::whole(&source.0, tokens, &options.0)?

@@ -1,7 +1,10 @@
 //! Payloads as core sources.
 
+use std::collections::HashMap;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString, PyTuple};
+use routed_experts_core::wire::json::Place;
 use routed_experts_core::wire::{self, Envelope, ListRows};
 use routed_experts_core::{self as core, error, fail};
 
@@ -16,6 +19,12 @@ pub struct Source(pub core::Source);
 
 #[pymethods]
 impl Source {
+    /// The keys under which a reply holds its payloads.
+    #[staticmethod]
+    fn places() -> HashMap<&'static str, &'static [&'static str]> {
+        Place::KEYS.into()
+    }
+
     #[staticmethod]
     fn from_text(field: &str, text: &Any<'_>, options: &Options) -> Result<Self> {
         Ok(Self(wire::text(field, borrow(text, field)?, options.0.layout.as_ref())?))
@@ -71,6 +80,11 @@ impl Source {
         let mut source = self.0.clone();
         source.field = field;
         Self(source)
+    }
+
+    #[getter]
+    fn field(&self) -> &str {
+        &self.0.field
     }
 
     #[getter]

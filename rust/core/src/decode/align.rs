@@ -87,7 +87,11 @@ pub fn split<'a>(prompt: Part<'a>, completion: Part<'a>, tokens: Tokens, options
     if tokens.completion != 1 {
         if let Some(source) = completion.source {
             prompt.source.map_or(Ok(()), |prompt| prompt.check_same_columns(source))?;
-            check_completion(source, completion_rows, tokens, options)?;
+            check_completion(source, completion_rows, tokens, options).map_err(|error| match prompt.source {
+                Some(_) => error,
+                // Without its prompt part, a payload that is too long may well begin in the prompt.
+                None => error.remedy(None),
+            })?;
         }
         plan.push(completion.source, skipped..completion_rows);
     }
@@ -98,14 +102,24 @@ pub fn split<'a>(prompt: Part<'a>, completion: Part<'a>, tokens: Tokens, options
 }
 
 /// Whether a payload that came without a prompt part is a completion part, and not the whole.
-pub fn is_completion_part(source: &Source, tokens: Tokens) -> bool {
-    let rows = source.real_rows();
-    match source.form {
-        // After a prompt of one token, the whole has as many rows as a part with one to spare.
-        Form::Split => rows != tokens.forwarded() || tokens.prompt < 2,
-        Form::Lists => rows + 1 == tokens.completion,
-        _ => false,
+pub fn is_completion_part(source: &Source, tokens: Tokens) -> Result<bool> {
+    let (field, rows) = (&source.field, source.real_rows());
+    if source.form != Form::Split {
+        return Ok(source.form == Form::Lists && rows + 1 == tokens.completion);
     }
+    // After a prompt of one token, the whole has as many rows as a part with one to spare.
+    if rows == tokens.forwarded() && tokens.prompt >= 2 {
+        return Ok(false);
+    }
+    let (part_rows, start) = (tokens.forwarded() - tokens.prompt, tokens.start.unwrap_or(source.origin()));
+    if rows > part_rows && start < tokens.prompt && start + rows >= tokens.forwarded() {
+        fail!(
+            Alignment { field: field, expected: part_rows, got: rows },
+            "{field}: {rows} rows for {tokens}, without prompt_routed_experts, are ambiguous: they could begin \
+             in the prompt, or be a completion part of {part_rows} rows with some to spare"
+        );
+    }
+    Ok(true)
 }
 
 /// Plans consecutive parts, such as a trajectory's, as the routing of `num_tokens` tokens.
@@ -198,7 +212,8 @@ fn locate(
             };
             let remedy = match rows > expected {
                 true if tokens.forwarded() == last_end && !may_be_whole => Some("allow_surplus"),
-                false if start == 0 && source.start.is_none() => Some("start"),
+                // A start lies in the prompt, so it cannot explain more absent rows than the prompt has.
+                false if start == 0 && source.start.is_none() && expected - rows <= tokens.prompt => Some("start"),
                 _ => None,
             };
             fail!(

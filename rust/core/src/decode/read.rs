@@ -6,6 +6,7 @@ use crate::arch::{ALIGNMENT, Kernel, STEP_IDS, convert, extremes};
 use crate::model::fallible::filled_vec;
 use crate::model::ids::{Id, MISSING, with_id_type};
 use crate::runtime::threads::{Crew, TASK_BYTES, ranges};
+use crate::wire::ListRows;
 use crate::wire::base64::BLOCK_BYTES;
 use crate::{Error, Layout, Result, Source, error};
 
@@ -78,11 +79,28 @@ impl<'a> BlockReader<'a> {
         for block in out.chunks_mut(BLOCK_BYTES / size_of::<S>()) {
             let bytes = &mut scratch.0[..block.len() * size_of::<S>()];
             self.source.read_bytes(first * size_of::<S>(), bytes)?;
+            if S::TYPE == crate::IdType::U16 {
+                self.clear_dense_markers(first, bytemuck::cast_slice_mut(bytes));
+            }
             let ids: &[S] = bytemuck::cast_slice(bytes);
             self.check_range::<S, D>(first, ids, convert(ids, block))?;
             first += block.len();
         }
         Ok(())
+    }
+
+    /// Turns LMDeploy's mark for a layer without a router into the zeros that other servers send.
+    fn clear_dense_markers(&self, first: usize, ids: &mut [u16]) {
+        let shape = self.source.shape;
+        let Some(layout) = self.layout.filter(|layout| shape.layers() > layout.moe_layers().len()) else { return };
+        if extremes(ids).1 != ListRows::NO_ROUTER {
+            return;
+        }
+        for (index, id) in (first..).zip(ids) {
+            if *id == ListRows::NO_ROUTER && !layout.is_moe(index % shape.row_ids() / shape.top_k()) {
+                *id = 0;
+            }
+        }
     }
 
     fn check_range<S: Id, D: Id>(&self, first: usize, ids: &[S], (low, high): (S, S)) -> Result<()> {
@@ -110,7 +128,11 @@ impl<'a> BlockReader<'a> {
         };
         let (field, position) = (&self.source.field, self.position_of(index));
         let place = self.place_of(index);
-        error!(Invalid { field: field, got: id, position: position }, "{field}: expert id {id} at {place} {fault}")
+        let remedy = (id == ListRows::NO_ROUTER.into()).then_some("dense_layers");
+        error!(
+            Invalid { field: field, got: id, position: position, remedy: remedy },
+            "{field}: expert id {id} at {place} {fault}"
+        )
     }
 
     /// Where the id with this index is, in the caller's terms.

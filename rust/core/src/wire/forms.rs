@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{nemo, npy};
 use crate::wire::base64::{Text, encoded_len};
 use crate::wire::source::Encoding;
-use crate::{Form, IdType, Layout, Memory, Result, Shape, Source, fail};
+use crate::{Form, IdType, Layout, Memory, Result, Shape, Source, error, fail};
 
 const PLAIN_BASE64: Encoding = Encoding::Base64 { prefix: 0, header: 0 };
 const PRIME_TYPES: &[IdType] = &[IdType::U8, IdType::U16, IdType::I16, IdType::I32];
@@ -20,10 +20,25 @@ pub fn text(field: &str, memory: Arc<dyn Memory>, layout: Option<&Layout>) -> Re
         npy::recognise(field, memory)
     } else if head.starts_with(nemo::FAMILY) {
         nemo::recognise(field, head, memory)
+    } else if looks_like_a_key(head) {
+        Err(error!(
+            Format,
+            "expected routing, got {} hex digits. They may be a handle to routing in a shared store, \
+             as LMDeploy can send: fetch the array from the store and pass that",
+            memory.size()
+        ))
     } else {
         shapeless(field, memory, layout)
     }
     .map_err(|error| error.in_field(field))
+}
+
+/// Base64 of int32 ids can be all hex digits too, but then the ids' zero bytes show as runs of "A".
+fn looks_like_a_key(head: &[u8]) -> bool {
+    const SHORTEST: usize = 8;
+    head.len() >= SHORTEST
+        && head.iter().all(|byte| byte.is_ascii_hexdigit() || *byte == b'-')
+        && !head.windows(2).any(|pair| pair == b"AA")
 }
 
 fn shapeless(field: &str, memory: Arc<dyn Memory>, layout: Option<&Layout>) -> Result<Source> {
@@ -35,7 +50,7 @@ fn shapeless(field: &str, memory: Arc<dyn Memory>, layout: Option<&Layout>) -> R
     let row_bytes = columns.row_ids() * IdType::I32.width();
     if !bytes.is_multiple_of(row_bytes) {
         fail!(
-            Format,
+            Format { expected: row_bytes, got: bytes },
             "expected whole int32 rows of {} layers and top_k {} ({row_bytes} bytes each), got {bytes} bytes. \
              The layout is wrong or the text is cut off",
             layout.layers(),

@@ -10,6 +10,9 @@ use crate::{Form, IdType, Result, Shape, Source, fail};
 #[derive(Default)]
 pub struct ListRows {
     ids: Vec<i16>,
+    /// -1 and [`Self::NO_ROUTER`] have the same 16 bits, so lists can hold only one of the two.
+    has_missing: bool,
+    has_no_router: bool,
     rows: usize,
     /// The layers and the slots seen so far in the open row and the open layer.
     open: (usize, usize),
@@ -19,22 +22,37 @@ pub struct ListRows {
 }
 
 impl ListRows {
+    /// What LMDeploy leaves in a dense layer. Decoding reads it as zero there, and refuses it elsewhere.
+    pub const NO_ROUTER: u16 = u16::MAX;
+
     pub fn place(&self) -> String {
         format!("position {}, layer {} of the lists", self.rows, self.open.0)
     }
 
     #[inline]
     pub fn push(&mut self, id: i64) -> Result<()> {
-        let Ok(id @ MISSING..) = i16::try_from(id) else {
+        let Ok(id @ 0..) = i16::try_from(id) else { return self.push_marker(id) };
+        self.open.1 += 1;
+        try_push(&mut self.ids, id)
+    }
+
+    fn push_marker(&mut self, id: i64) -> Result<()> {
+        if id == MISSING.into() && !self.has_no_router {
+            self.has_missing = true;
+        } else if id == Self::NO_ROUTER.into() && !self.has_missing {
+            self.has_no_router = true;
+        } else {
+            // Where the two markers meet, the one that is no valid id is at fault.
+            let id = if id == MISSING.into() { Self::NO_ROUTER.into() } else { id };
             fail!(
                 Invalid { got: id, position: self.rows },
                 "expert id {id} at {} is out of range: expected -1 to {}",
                 self.place(),
                 i16::MAX
             );
-        };
+        }
         self.open.1 += 1;
-        try_push(&mut self.ids, id)
+        try_push(&mut self.ids, MISSING)
     }
 
     pub fn end_layer(&mut self) -> Result<()> {
@@ -72,6 +90,7 @@ impl ListRows {
             (None, Some(columns)) => columns.with_rows(0)?,
             (None, None) => fail!(Format { remedy: "layout" }, "an empty list states no shape"),
         };
-        Source::new(field, Form::Lists, shape, IdType::I16, Arc::new(self.ids), Encoding::Raw)
+        let id_type = if self.has_no_router { IdType::U16 } else { IdType::I16 };
+        Source::new(field, Form::Lists, shape, id_type, Arc::new(self.ids), Encoding::Raw)
     }
 }

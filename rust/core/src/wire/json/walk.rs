@@ -45,6 +45,22 @@ impl<'a> Cursor<'a> {
         step(&mut self.jiter).map_err(|error| Fault::from_jiter(&error, base))
     }
 
+    /// Whether the list that begins here has a list as its first item.
+    fn is_at_nested_list(&self) -> bool {
+        self.body[self.offset() + 1..].trim_ascii_start().starts_with(b"[")
+    }
+
+    /// Steps over logprobs and gives true, or stays before them if they may hold routing.
+    fn skip_logprobs(&mut self, peek: Peek) -> Result<bool, Fault> {
+        let start = self.offset();
+        self.step(|jiter| jiter.known_skip(peek))?;
+        let is_needed = Place::may_hold_routing(&self.body[start..self.offset()]);
+        if is_needed {
+            self.seek(start);
+        }
+        Ok(!is_needed)
+    }
+
     fn count_items(&mut self) -> Result<usize, Fault> {
         let (mut count, mut next) = (0, self.step(Jiter::known_array)?);
         while let Some(peek) = next {
@@ -113,10 +129,11 @@ impl<'a, B: Builder> Walk<'a, B> {
 
     fn shortcut(&mut self, peek: Peek, place: Place) -> Result<Option<Leaf<'a>>, Fault> {
         Ok(match (place, peek) {
-            (Place::TokenIds, Peek::Array) => Some(Leaf::Count(self.cursor.count_items()?)),
+            (Place::TokenIds, Peek::Array) if !self.cursor.is_at_nested_list() => {
+                Some(Leaf::Count(self.cursor.count_items()?))
+            }
             (Place::Logprobs, Peek::Array | Peek::Object) => {
-                self.long(|cursor| cursor.step(|jiter| jiter.known_skip(peek)))?;
-                Some(Leaf::Null)
+                self.long(|cursor| cursor.skip_logprobs(peek))?.then_some(Leaf::Null)
             }
             (Place::Payload, Peek::Array) => {
                 let start = self.cursor.offset();
