@@ -1,3 +1,6 @@
-"""Samples in files."""
+"""Samples in Parquet files."""
 
-__all__: list[str] = []
+from .reading import load
+from .writing import save
+
+__all__ = ["load", "save"]

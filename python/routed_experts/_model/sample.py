@@ -9,6 +9,7 @@ import numpy as np
 
 from .errors import AlignmentError, RoutingError
 from .routing import RoutedExperts, check_pickle_version
+from .row import columns_of, routing_of, verify_checksum
 from .token_ids import frozen_token_ids
 
 if TYPE_CHECKING:
@@ -47,6 +48,31 @@ class Sample:
         if routing is not None:
             _check_ends_together(routing, len(ids))
         vars(self).update(token_ids=ids, routing=routing)
+
+    @classmethod
+    def from_row(cls, row: Any) -> Self:
+        """The sample in one row of a file that `save` wrote, as another library read it.
+
+        Args:
+            row: A row as pyarrow, pandas, `datasets` or Ray Data give it. Further columns are ignored.
+
+        Returns:
+            A sample that equals the saved one, and shares no memory with the row.
+
+        Raises:
+            FormatError: A column is absent or malformed, the row is of a newer format version, or it does not match
+                its checksum. To edit a row on purpose, drop its `checksum` column.
+            AlignmentError: The routing does not end where the tokens do.
+            InvalidRoutingError: An expert id is out of range.
+
+        Example:
+            >>> frame = pandas.read_parquet("rollouts.parquet")
+            >>> sample = Sample.from_row(frame.iloc[0])
+        """
+        columns = columns_of(row)
+        sample = cls(columns["token_ids"], routing_of(columns))
+        verify_checksum(columns, sample.token_ids, sample.routing)
+        return sample
 
     def __len__(self) -> int:
         """The number of tokens."""

@@ -1,0 +1,91 @@
+"""Samples from a Parquet file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, BinaryIO
+
+from .._model.errors import FormatError, RoutingError
+from .._model.row import COLUMNS, Row, check_format_version
+from .._model.sample import Sample
+from .arrow import VERSION_KEY, import_pyarrow
+
+# Another program may have rewritten the file as one huge row group, so a group is read in steps of about this size.
+_STEP_BYTES = 8 << 20
+_MAX_STEP_ROWS = 4096
+
+
+def load(path: str | os.PathLike[str] | BinaryIO) -> Iterator[Sample]:
+    """Read the samples that `save` wrote, in order and a few at a time.
+
+    The file is opened and its version is checked at once. Damage to a sample is raised when the iterator reaches it.
+
+    Args:
+        path: A local file, or an open binary file that can seek. Columns that another program added are ignored.
+
+    Returns:
+        An iterator of samples that equal the saved ones.
+
+    Raises:
+        FormatError: The file is damaged, is of a newer format version, or has a row that is not a valid sample.
+        OSError: The file cannot be read.
+        ImportError: pyarrow, which the `parquet` extra installs, is absent.
+
+    Example:
+        >>> batch = pack(list(load("rollouts.parquet")), layout=layout)
+    """
+    pa, parquet = import_pyarrow()
+    if hasattr(path, "read"):
+        source, closing = path, nullcontext()
+    else:  # opened here, because pyarrow would take a name such as "s3://..." for an address
+        source = closing = pa.OSFile(os.fsencode(path))
+    with _damage_as_format_error(pa):
+        file = parquet.ParquetFile(source, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
+        metadata, names = file.metadata.metadata or {}, file.schema_arrow.names
+    _check_is_ours(metadata.get(VERSION_KEY), names)
+    return _samples(_rows(pa, file, [name for name in COLUMNS if name in names], closing))
+
+
+def _check_is_ours(version: bytes | None, names: list[str]) -> None:
+    # Libraries that rewrite a file may drop its metadata, so each row states the version too.
+    if version is not None:
+        if not (version.isdigit() and len(version) < 10):
+            raise FormatError(f"expected a format version, got {version[:40]!r}", field="format_version")
+        check_format_version(int(version))
+    if "format_version" not in names:
+        raise FormatError(f"expected a file that save() wrote, got one with the columns {names[:20]}")
+
+
+def _samples(rows: Iterator[Row]) -> Iterator[Sample]:
+    for index, row in enumerate(rows):
+        try:
+            sample = Sample.from_row(row)
+        except RoutingError as error:  # `save` writes no such row, so the fault is the file's
+            facts = {name: getattr(error, name) for name in ("field", "expected", "got", "position")}
+            raise FormatError(f"row {index} is not a valid sample: {error.problem}", **facts) from error
+        yield sample
+
+
+def _rows(pa: Any, file: Any, columns: list[str], closing: Any) -> Iterator[Row]:
+    count = 0
+    with closing, _damage_as_format_error(pa):
+        for group in range(file.num_row_groups):
+            sizes = file.metadata.row_group(group)
+            step = min(_MAX_STEP_ROWS, max(1, sizes.num_rows * _STEP_BYTES // max(1, sizes.total_byte_size) + 1))
+            for batch in file.iter_batches(step, [group], columns, use_threads=False):
+                count += batch.num_rows
+                cells = (batch.column(name) for name in columns)
+                yield from (dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True))
+    if count != (expected := file.metadata.num_rows):
+        raise FormatError(f"the file is damaged: expected {expected} rows, got {count}", expected=expected, got=count)
+
+
+@contextmanager
+def _damage_as_format_error(pa: Any) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        # pyarrow reports most damage as an OSError too, but only the system's own errors have a number.
+        if getattr(error, "errno", None) or isinstance(error, MemoryError):
+            raise
+        raise FormatError(f"the file is damaged, or is not Parquet: {str(error).strip()}") from error
