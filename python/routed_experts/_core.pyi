@@ -1,14 +1,15 @@
-from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias, TypedDict, TypeVar, final, type_check_only
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias, TypedDict, final, type_check_only
 
 from typing_extensions import Buffer, disjoint_base
 
 __all__ = [
     "VERSION",
+    "BatchPlan",
+    "Geometry",
     "Layout",
     "Options",
     "OwnedBytes",
-    "Packing",
     "Rows",
     "Source",
     "check",
@@ -18,6 +19,7 @@ __all__ = [
     "count",
     "decode",
     "decode_reply",
+    "diff",
     "encode",
     "expert_load",
     "is_routing_text",
@@ -27,7 +29,6 @@ __all__ = [
     "release_pool",
 ]
 
-_Problem = TypeVar("_Problem")
 _Shape: TypeAlias = tuple[int, int, int]
 _Decoded: TypeAlias = tuple[OwnedBytes, _Shape, str, int, int]
 _Lengths: TypeAlias = tuple[int, int, int | None]
@@ -77,6 +78,8 @@ class Options:
 @final
 class Source:
     @staticmethod
+    def places() -> dict[str, list[str]]: ...
+    @staticmethod
     def from_text(field: str, text: str | Buffer, options: Options) -> Source: ...
     @staticmethod
     def from_object(
@@ -90,6 +93,8 @@ class Source:
     def from_lists(field: str, rows: object, like: Source | None, options: Options) -> Source: ...
     def renamed(self, field: str) -> Source: ...
     @property
+    def field(self) -> str: ...
+    @property
     def form(self) -> str: ...
     @property
     def shape(self) -> _Shape: ...
@@ -101,28 +106,64 @@ class Source:
     def wire_dtype(self) -> str: ...
 
 @final
-class Packing:
+class Geometry:
+    @staticmethod
+    def packed(lengths: list[int], align: int, pad_to: int | None, multiple: int) -> Geometry: ...
+    @staticmethod
+    def stacked(lengths: list[int], pad_to: int | None, pads_left: bool) -> Geometry: ...
+    @staticmethod
+    def masked(lengths: list[int], mask: bytes, width: int) -> Geometry: ...
+    @staticmethod
+    def sharded(
+        lengths: list[int],
+        sharding: tuple[int, int, int, int, bool, int, bool],
+        width: int | None,
+        pad_to: int | None,
+        multiple: int,
+    ) -> Geometry: ...
+    def rows(self) -> int: ...
+    def offsets(self, align: int) -> list[int]: ...
+    def origins(self) -> OwnedBytes: ...
+
+@final
+class BatchPlan:
     def __new__(
         cls,
-        samples: Sequence[tuple[Source, int, int, int, int]],
-        rows: int,
+        geometry: Geometry,
+        sources: list[Source | None],
+        token_ids: list[Any],
+        *,
         layout: object,
-        layers: Sequence[int] | None,
+        layers: list[int] | None,
+        by_layer: bool,
         pad: str | None,
+        fill_missing: bool,
         dtype: object,
     ) -> Self: ...
-    def columns(self) -> tuple[int, int, str]: ...
+    def layers(self) -> int: ...
+    def dtype(self) -> str: ...
     def allocate(self) -> OwnedBytes: ...
-    def write(self, ids: object, mask: object) -> None: ...
+    def write(self, out: object) -> OwnedBytes: ...
+    def token_ids(self) -> OwnedBytes | None: ...
 
 @type_check_only
-class _Comparison(TypedDict):
+class _Findings(TypedDict):
+    coverage: float
+    problems: OwnedBytes
+
+@type_check_only
+class _Overlap(TypedDict):
+    changed: int
+    only_in_b: list[list[int]]
+    other_in_b: list[list[int]]
+
+@type_check_only
+class _Differences(TypedDict):
     compared: int
     changed: int
     first_changed: int | None
     changed_per_layer: list[int]
-    only_in_b: list[tuple[int, int]]
-    other_in_b: list[tuple[int, int]]
+    routers: int
 
 def count(value: object, name: str) -> int: ...
 def register_errors(classes: dict[str, Any], advice: dict[str, str]) -> None: ...
@@ -132,11 +173,10 @@ def compose(prompt: Source | None, completion: Source | None, lengths: _Lengths,
 def decode_reply(source: Source, lengths: _Lengths, options: Options) -> _Decoded: ...
 def join(parts: Sequence[Source], num_tokens: int, options: Options) -> _Decoded: ...
 def encode(source: Source, form: str, options: Options) -> tuple[str, _Shape, str]: ...
-def check_ids(source: Source, options: Options) -> tuple[int, int]: ...
-def check(
-    source: Source, layout: object, make_problem: Callable[[str, int, int, int | None], _Problem]
-) -> tuple[int, list[_Problem]]: ...
+def check_ids(source: Source, options: Options) -> list[int]: ...
+def check(source: Source, layout: object) -> _Findings: ...
 def expert_load(source: Source, layout: object) -> OwnedBytes: ...
-def compare(a: Source, b: Source, options: Options) -> _Comparison: ...
+def compare(a: Source, b: Source, options: Options) -> _Overlap: ...
+def diff(a: Source, b: Source, options: Options, wanted: bytes | None) -> _Differences: ...
 def parse_json(body: bytes, routing_only: bool, options: Options) -> Any: ...
 def is_routing_text(path: Sequence[str | None]) -> bool: ...

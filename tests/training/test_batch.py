@@ -140,7 +140,7 @@ def test_errors_name_the_sample(build, sample, length, error):
         build([R[:2], sample], [2, length], layout=SMALL, pad_to=20)
 
 
-@pytest.mark.parametrize("options", [{"pad": None}, {"dtype": "uint8"}, {"pad_to_multiple": 0}, {"layers": []}])
+@pytest.mark.parametrize("options", [{"pad": None}, {"dtype": "uint16"}, {"pad_to_multiple": 0}, {"layers": []}])
 def test_bad_options(options):
     with pytest.raises(rx.RoutingError):
         rx.pack([R], [30], layout=SMALL, **options)

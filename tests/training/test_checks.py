@@ -1,3 +1,6 @@
+import pickle
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -87,3 +90,59 @@ def test_diff_needs_the_same_columns_but_no_common_position():
     assert rx.diff(rows(3), RoutedExperts.from_numpy(rows(3), start=9)).compared == 0
     with pytest.raises(rx.AlignmentError):
         rx.diff(rows(3), rows(3, DENSE_FIRST))
+
+
+def test_zeros_are_no_load_on_expert_0():
+    ids = rows(20, DENSE_FIRST)
+    wanted = rx.expert_load(ids[10:], DENSE_FIRST) * [[1], [1], [0]]
+    ids[:10] = ids[:, 2] = 0
+    assert np.array_equal(rx.expert_load(ids, DENSE_FIRST), wanted)
+    assert rx.expert_load([[[0]]], MoeLayout(1, 1, 2)).tolist() == [[1, 0]]
+
+
+def test_coverage_counts_layers():
+    ids = np.load(DATA / "routing" / "granite.npy")[:67]
+    ids[:, 12:] = 0
+    assert str(rx.check(ids, GRANITE)) == "coverage 50.0%, 12 problems"
+
+
+@given(st.integers(1, 100), st.integers(0, 2000))
+def test_a_row_that_repeats_for_32_tokens_is_stuck(length, start):
+    ids = np.load(DATA / "routing" / "granite.npy")
+    ids[start : start + length] = ids[start]
+    wanted = [Problem("stuck", 7 + start, 7 + start + length, None)] * (length >= 32)
+    assert rx.check(RoutedExperts.from_numpy(ids, start=7), GRANITE).problems == wanted
+
+
+def test_stuck_runs_are_apart_and_span_threads():
+    ids = np.repeat(np.load(DATA / "routing" / "granite.npy")[:4], [5, 9000, 40, 31], axis=0)
+    assert rx.check(ids, GRANITE).problems == [Problem("stuck", 5, 9005, None), Problem("stuck", 9005, 9045, None)]
+
+
+@pytest.mark.parametrize(("layers", "top_k"), [(1, 1), (2, 1), (1, 2), (4, 1), (8, 1), (4, 2)])
+def test_narrow_rows_of_a_trained_model_are_not_stuck(layers, top_k):
+    ids = np.load(DATA / "routing" / "granite.npy")
+    for first in range(25 - layers):
+        assert rx.check(ids[:, first : first + layers, :top_k], MoeLayout(layers, top_k, 32)).ok
+
+
+def test_what_may_repeat():
+    stale = RoutedExperts.from_numpy(one_layer(*[[1, 0]] * 67))
+    assert rx.check(stale, SMALL).problems == [Problem("stuck", 0, 67, None)]
+    assert not rx.check(rx.Sample(range(68), stale), SMALL).ok
+    assert rx.check(rx.Sample([5] * 68, stale), SMALL).ok
+    assert rx.check(stale[:63], SMALL).ok
+    assert rx.check(stale, MoeLayout(1, 2, 2)).ok
+    assert rx.check(one_layer(*[[-1, -1]] * 67), SMALL).ok
+
+
+def test_problems_are_made_when_asked_for():
+    ids = np.random.default_rng(0).integers(0, 32, (2000, 24, 8))
+    before, report = sys.getallocatedblocks(), rx.check(ids, GRANITE)
+    with pytest.raises(rx.InvalidRoutingError, match=f"and {report.problem_count - 5} more"):
+        report.raise_for_problems()
+    copy, first = pickle.loads(pickle.dumps(report)), report.first_problems(3)
+    assert not report.ok
+    assert sys.getallocatedblocks() - before < 2000 < report.problem_count
+    assert copy == rx.Report(1.0, report.problems)
+    assert (len(report.problems), report.problems[:3]) == (report.problem_count, first)

@@ -1,7 +1,25 @@
 """From routing to what a trainer takes."""
 
-from .batch import Batch, pack, stack
-from .checks import Diff, Problem, Report, check, diff, expert_load
+from .batch import Batch
+from .checks import Problem, Report, check, expert_load
+from .differences import Diff, diff
+from .packing import pack, stack
+from .sharding import Sharding
+from .shards import Shard, shard
 from .trajectory import Trajectory
 
-__all__ = ["Batch", "Diff", "Problem", "Report", "Trajectory", "check", "diff", "expert_load", "pack", "stack"]
+__all__ = [
+    "Batch",
+    "Diff",
+    "Problem",
+    "Report",
+    "Shard",
+    "Sharding",
+    "Trajectory",
+    "check",
+    "diff",
+    "expert_load",
+    "pack",
+    "shard",
+    "stack",
+]

@@ -1,126 +1,102 @@
-"""Samples as one training batch."""
+"""The result of `pack` and `stack`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import _core
-from .._core import Source
-from .._model.errors import AlignmentError, RoutingError
-from .._model.layout import MoeLayout
-from .._model.options import Pad
-from .._model.payload import Payload, to_source
+from .arrays import host_array
+from .verify import check_same_tokens, known_tokens, read_input_ids, wrong_shape
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike, NDArray
+    from numpy.typing import ArrayLike, NDArray
+
+
+class _MissingField:
+    """A dataclass field that is worked out on first use if it was not given, as in a pickle from version 0.1.0."""
+
+    def __get__(self, batch: Batch | None, owner: type | None = None) -> NDArray[np.bool_]:
+        if batch is None:  # `dataclass` asks for the default
+            return None  # type: ignore[return-value]
+        if vars(batch).get("missing") is None:
+            vars(batch)["missing"] = _infer_missing(batch)
+        missing: NDArray[np.bool_] = vars(batch)["missing"]
+        return missing
+
+    def __set__(self, batch: Batch, missing: NDArray[np.bool_] | None) -> None:
+        vars(batch)["missing"] = missing
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Writable arrays. `mask` is true for real rows only; `offsets` bounds the samples of `pack`."""
+    """The routing of several samples, with one row for each token of a training batch. Its arrays are writable.
+
+    A row is *real* if a router chose it. Every other row holds *filler*: made-up ids that keep the shape whole.
+
+    Attributes:
+        ids: `[T, layers, top_k]` from `pack`, or `[B, T, layers, top_k]` from `stack`.
+        mask: True for real rows. Like `missing` and `token_ids`, it is `[T]` or `[B, T]`.
+        lengths: The number of tokens of each sample.
+        offsets: From `pack`, the row where each sample begins, and then where the last one ends, with the padding
+            that `align` adds. None from `stack`.
+        missing: True where a token has no real row, unless it is its sample's last: servers send no row for that.
+        token_ids: The token of each row as int32, and -1 at padding. None unless every sample was a `Sample`.
+    """
 
     ids: NDArray[Any]
     mask: NDArray[np.bool_]
     lengths: NDArray[np.int64]
     offsets: NDArray[np.int64] | None
+    _: KW_ONLY
+    missing: _MissingField = _MissingField()
+    token_ids: NDArray[np.int32] | None = None
+
+    def verify(self, input_ids: ArrayLike) -> None:
+        """Check that each row of routing belongs to the token that the trainer has in that place.
+
+        Args:
+            input_ids: The tokens that the model will get, as an array, a list or a tensor on any device. The shape is
+                that of `mask`, or `[1, T]` for a packed batch. Whatever it holds at padding is ignored.
+
+        Raises:
+            AlignmentError: A token or the shape differs. The error names the first token's sample and position.
+            RoutingError: The batch has no token ids, because some sample was not a `Sample`.
+
+        Example:
+            >>> sample = Sample([5, 6, 7], RoutedExperts.from_numpy([[[1, 2]], [[3, 4]]]))
+            >>> pack([sample], layout=MoeLayout(1, 2, 8), pad_to=4).verify([5, 6, 7, 0])
+        """
+        held, given = known_tokens(self.token_ids), read_input_ids(input_ids)
+        if given.shape not in (held.shape, (1, *held.shape)):
+            raise wrong_shape(held.shape, given.shape)
+        check_same_tokens(held.ravel(), given.ravel(), "input_ids", partial(locate, self))
 
 
-def pack(
-    samples: Iterable[Payload],
-    lengths: Iterable[int],
-    *,
-    layout: MoeLayout,
-    pad_to: int | None = None,
-    pad_to_multiple: int = 1,
-    pad: Pad = "balanced",
-    dtype: DTypeLike = "int32",
-    layers: Iterable[int] | None = None,
-    out: NDArray[Any] | None = None,
-) -> Batch:
-    """Lay samples end to end as `[T, L, K]`. Every row that is not real gets the `pad` filler."""
-    sources, counts = _read_samples(samples, lengths, layout)
-    offsets = list(accumulate(counts, initial=0))
-    rows = _padded_length(offsets[1:], pad_to)
-    if _core.count(pad_to_multiple, "pad_to_multiple") < 1:
-        raise RoutingError("pad_to_multiple must be at least 1, got 0")
-    rows += -rows % int(pad_to_multiple)
-    regions = pairwise([*offsets[:-1], rows])
-    placed = [
-        (source, count, first, first, end) for source, count, (first, end) in zip(sources, counts, regions, strict=True)
-    ]
-    ids, mask = _write(_core.Packing(placed, rows, layout, _layer_numbers(layers), pad, dtype), (rows,), out)
-    return Batch(ids, mask, np.array(counts, np.int64), np.array(offsets, np.int64))
+def locate(batch: Batch, row: int) -> tuple[int, int]:
+    """The sample and the position of a token, from its index among all rows of a batch that has token ids."""
+    if batch.offsets is not None:
+        sample = int(np.searchsorted(batch.offsets, row, side="right")) - 1
+        return sample, row - int(batch.offsets[sample])
+    sample, column = divmod(row, batch.mask.shape[1])
+    return sample, int((known_tokens(batch.token_ids)[sample, :column] >= 0).sum())
 
 
-def stack(
-    samples: Iterable[Payload],
-    lengths: Iterable[int],
-    *,
-    layout: MoeLayout,
-    pad_to: int | None = None,
-    side: Literal["left", "right"] = "right",
-    pad: Pad = "balanced",
-    dtype: DTypeLike = "int32",
-    layers: Iterable[int] | None = None,
-    out: NDArray[Any] | None = None,
-) -> Batch:
-    """Lay samples side by side as `[B, T, L, K]`, padded on `side`. Otherwise as `pack`."""
-    if side not in ("left", "right"):
-        raise RoutingError(f"side must be 'left' or 'right', got {side!r}")
-    sources, counts = _read_samples(samples, lengths, layout)
-    width = _padded_length(counts, pad_to)
-    rows = _core.count(len(sources) * width, "the batch's tokens")
-    placed = []
-    for index, (source, count) in enumerate(zip(sources, counts, strict=True)):
-        first, end = index * width, (index + 1) * width
-        placed.append((source, count, first if side == "right" else end - count, first, end))
-    packing = _core.Packing(placed, rows, layout, _layer_numbers(layers), pad, dtype)
-    return Batch(*_write(packing, (len(sources), width), out), np.array(counts, np.int64), None)
-
-
-def _read_samples(
-    samples: Iterable[Payload], lengths: Iterable[int], layout: MoeLayout
-) -> tuple[list[Source], list[int]]:
-    options = _core.Options(layout=layout)
-    sources = [to_source(sample, f"sample {index}", options) for index, sample in enumerate(samples)]
-    counts = [_core.count(length, f"the length of sample {index}") for index, length in enumerate(lengths)]
-    if len(sources) != len(counts):
-        raise AlignmentError(f"lengths: expected one for each of the {len(sources)} samples, got {len(counts)}")
-    return sources, counts
-
-
-def _padded_length(ends: list[int], pad_to: int | None) -> int:
-    if pad_to is None:
-        return max(ends, default=0)
-    length = _core.count(pad_to, "pad_to")
-    for index, end in enumerate(ends):
-        if end > length:
-            raise AlignmentError(f"sample {index} does not fit pad_to={length}: it ends at token {end}")
-    return length
-
-
-def _layer_numbers(layers: Iterable[int] | None) -> list[int] | None:
-    return None if layers is None else [_core.count(layer, "each of layers") for layer in layers]
-
-
-def _write(
-    packing: _core.Packing, leading: tuple[int, ...], out: NDArray[Any] | None
-) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    layers, top_k, dtype = packing.columns()
-    shape = (*leading, layers, top_k)
-    if out is None:
-        out = np.frombuffer(memoryview(packing.allocate()), dtype).reshape(shape)
-    elif not isinstance(out, np.ndarray):
-        raise TypeError(f"out must be a numpy array, got {type(out).__name__}")
-    elif out.shape != shape or out.dtype != dtype:
-        raise RoutingError(f"out must have shape {shape} and dtype {dtype}, got {out.shape} and {out.dtype}")
-    elif not (out.flags.c_contiguous and out.flags.writeable):
-        raise RoutingError("out must be writable and C-contiguous")
-    mask = np.empty(leading, np.bool_)
-    packing.write(out, mask)
-    return out, mask
+def _infer_missing(batch: Batch) -> NDArray[np.bool_]:
+    mask, lengths = host_array(batch.mask, "mask").astype(np.bool_), host_array(batch.lengths, "lengths")
+    if batch.offsets is not None:
+        needs_row = np.zeros_like(mask)
+        for first, length in zip(host_array(batch.offsets, "offsets").tolist(), lengths.tolist(), strict=False):
+            needs_row[first : first + max(length - 1, 0)] = True
+        return needs_row & ~mask
+    # A stacked batch does not record its side. Take the one that explains the real rows, with fewer missing ones.
+    width, lengths = mask.shape[1], lengths[:, None]
+    readings = []
+    for first in (0, width - lengths):
+        positions = np.arange(width) - first
+        is_token = (positions >= 0) & (positions < lengths)
+        readings.append(((mask & ~is_token).sum(), is_token & (positions != lengths - 1) & ~mask))
+    missing: NDArray[np.bool_] = min(readings, key=lambda reading: (reading[0], reading[1].sum()))[1]
+    return missing

@@ -1,28 +1,38 @@
-"""What the ids say: faults, differences and expert load."""
+"""What the ids say: their faults, and the load on each expert."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .. import _core
 from .._model.errors import InvalidRoutingError
 from .._model.layout import MoeLayout
-from .._model.payload import Payload, to_source
+from .._model.payload import Payload
+from .._model.sample import Sample
+from .differences import diff as diff
+from .plan import source_of, view
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _PROBLEMS_IN_A_MESSAGE = 5
+# In the order of the core's `Kind`. Pickled reports hold these indices, so add only at the end.
+_KINDS = ("repeated", "out_of_range", "half_missing", "uncaptured", "stuck")
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Positions `start` to `end - 1` are "repeated", "out_of_range", "half_missing" or "uncaptured".
+    """Consecutive tokens whose ids have one kind of fault.
 
-    `layer` is the model's layer number, or None if every MoE layer is affected.
+    Attributes:
+        kind: "uncaptured" (a layer's ids are all zero), "repeated" (an expert is chosen twice), "out_of_range",
+            "half_missing" (-1 in part of a row), or "stuck" (the same row for many tokens).
+        start: The position of the first token.
+        end: The position after the last token.
+        layer: The model's layer number, or None if every MoE layer is affected.
     """
 
     kind: str
@@ -32,6 +42,7 @@ class Problem:
 
     @property
     def tokens(self) -> range:
+        """The positions of the tokens."""
         return range(self.start, self.end)
 
     def __str__(self) -> str:
@@ -41,48 +52,114 @@ class Problem:
 
 @dataclass(frozen=True)
 class Report:
-    """`coverage` is the share of rows, filler aside, that are neither missing nor uncaptured."""
+    """What `check` found. `str(report)` sums it up in one line.
+
+    Attributes:
+        coverage: The share of routing that is there. Each token counts once in each MoE layer, and is not covered
+            where that layer's ids are missing or uncaptured. Filler rows do not count.
+        problems: Every `Problem`, by position. Garbage can have a million, so they are only made when this is first
+            read. `ok`, `problem_count` and `first_problems` do without them.
+    """
 
     coverage: float
     problems: list[Problem]
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        """Whether there is no problem."""
+        return self.problem_count == 0
+
+    @property
+    def problem_count(self) -> int:
+        """How many problems there are."""
+        return len(self.problems if "problems" in vars(self) else vars(self)["_table"])
+
+    def first_problems(self, count: int) -> list[Problem]:
+        """The same as `problems[:count]`, without making the others."""
+        return self.problems[:count] if "problems" in vars(self) else _problems_in(vars(self)["_table"][:count])
 
     def raise_for_problems(self) -> None:
-        if self.problems:
-            shown = "; ".join(map(str, self.problems[:_PROBLEMS_IN_A_MESSAGE]))
-            hidden = len(self.problems) - _PROBLEMS_IN_A_MESSAGE
-            raise InvalidRoutingError(f"the routing has problems: {shown}" + (f"; and {hidden} more" * (hidden > 0)))
+        """Do nothing if the report is `ok`.
+
+        Raises:
+            InvalidRoutingError: There are problems. Its message lists the first few.
+        """
+        if shown := self.first_problems(_PROBLEMS_IN_A_MESSAGE):
+            hidden = self.problem_count - len(shown)
+            problem = f"the routing has problems: {'; '.join(map(str, shown))}" + f"; and {hidden} more" * (hidden > 0)
+            raise InvalidRoutingError(problem, field="routing", position=shown[0].start)
+
+    def __str__(self) -> str:
+        count = self.problem_count
+        return f"coverage {self.coverage:.1%}, {count or 'no'} problem{'s' * (count != 1)}"
+
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "problems" or "_table" not in vars(self):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return vars(self).setdefault("problems", _problems_in(vars(self)["_table"]))
 
 
-@dataclass(frozen=True)
-class Diff:
-    """Of `compared` positions, `changed_tokens` have another set of experts; `per_layer` counts them by layer."""
+def check(routing: Sample | Payload, layout: MoeLayout) -> Report:
+    """Find content that no router produces. Dense layers, filler and whole missing rows are not faults.
 
-    compared: int
-    changed_tokens: int
-    per_layer: list[int]
-    first_changed: int | None
+    Args:
+        routing: A `Sample`, or routing in any form that `decode` takes.
+        layout: The model's layout.
+
+    Returns:
+        A `Report`. A fault in the ids is a problem in it, and not an exception.
+
+    Raises:
+        AlignmentError: The routing has other layers or another `top_k` than the layout.
+        MissingRoutingError: There is no routing.
+
+    Example:
+        >>> report = check([[[1, 2]], [[0, 0]]], MoeLayout(1, 2, 8))
+        >>> print(report, report.problems[0], sep="; ")
+        coverage 50.0%, 1 problem; uncaptured: token 1, every MoE layer
+    """
+    found = _core.check(source_of(routing, "routing", _core.Options(layout=layout)), layout)
+    table = view(found["problems"], np.int64, (-1, 4))
+    if isinstance(routing, Sample):
+        table = _without_repeated_text(table, routing.token_ids)
+    report = Report.__new__(Report)
+    vars(report).update(coverage=found["coverage"], _table=table)
+    return report
 
 
-def check(routing: Payload, layout: MoeLayout) -> Report:
-    """Find content that no router produces. Dense layers, filler and missing rows are not faults."""
-    source = to_source(routing, "routing", _core.Options(layout=layout))
-    covered, problems = _core.check(source, layout, Problem)
-    rows = source.shape[0] - source.padding
-    return Report(covered / rows if rows else 1.0, problems)
+def expert_load(routing: Sample | Payload, layout: MoeLayout) -> NDArray[np.int64]:
+    """Count how often each expert was chosen. Filler, dense layers, and missing or uncaptured ids count nothing.
+
+    Args:
+        routing: A `Sample`, or routing in any form that `decode` takes.
+        layout: The model's layout.
+
+    Returns:
+        Counts of shape `[layers, num_experts]`.
+
+    Raises:
+        AlignmentError: The routing has other layers or another `top_k` than the layout.
+        InvalidRoutingError: An id is out of range.
+        MissingRoutingError: There is no routing.
+
+    Example:
+        >>> expert_load([[[1, 2]], [[1, 3]]], MoeLayout(1, 2, 4)).tolist()
+        [[0, 2, 1, 1]]
+    """
+    counts = _core.expert_load(source_of(routing, "routing", _core.Options(layout=layout)), layout)
+    return view(counts, np.int64, (layout.layers, layout.num_experts))
 
 
-def diff(a: Payload, b: Payload, *, layout: MoeLayout | None = None) -> Diff:
-    """Compare the sets of experts at the positions where both have a real row."""
-    options = _core.Options(layout=layout)
-    found = _core.compare(to_source(a, "a", options), to_source(b, "b", options), options)
-    return Diff(found["compared"], found["changed"], found["changed_per_layer"], found["first_changed"])
+def _problems_in(table: NDArray[np.int64]) -> list[Problem]:
+    return [
+        Problem(_KINDS[kind], start, end, None if layer < 0 else layer) for kind, start, end, layer in table.tolist()
+    ]
 
 
-def expert_load(routing: Payload, layout: MoeLayout) -> NDArray[np.int64]:
-    """How often each expert was chosen, `[layers, num_experts]`. Filler and dense layers count nothing."""
-    counts = _core.expert_load(to_source(routing, "routing", _core.Options(layout=layout)), layout)
-    return np.frombuffer(memoryview(counts), np.int64).reshape(layout.layers, layout.num_experts)
+def _without_repeated_text(table: NDArray[np.int64], token_ids: NDArray[np.int32]) -> NDArray[np.int64]:
+    """One token over and over can really be routed alike, so such a run is not stuck."""
+    stuck = np.flatnonzero(table[:, 0] == _KINDS.index("stuck"))
+    excused = [index for index in stuck if np.ptp(token_ids[table[index, 1] : table[index, 2]]) == 0]
+    return np.delete(table, excused, axis=0) if excused else table

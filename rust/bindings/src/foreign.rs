@@ -1,8 +1,10 @@
 //! Memory that Python objects own. Only `str` and `bytes` are trusted not to change.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use pyo3::buffer::PyUntypedBuffer;
+use pyo3::exceptions::PyMemoryError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -15,6 +17,7 @@ use crate::errors::Result;
 /// Borrows the bytes of a `str` or of a contiguous buffer.
 pub fn borrow(object: &Any<'_>, field: &str) -> Result<Arc<dyn Memory>> {
     let Ok(text) = object.cast::<PyString>() else { return Ok(Arc::new(Buffer::new(object, field)?)) };
+    crate::reserve::check()?;
     let text = PyBackedStr::try_from(text.clone()).map_err(|_| error!(Format, "{field}: the text is not ASCII"))?;
     Ok(Arc::new(Text(text)))
 }
@@ -43,8 +46,13 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(object: &Any<'_>, field: &str) -> Result<Self> {
-        let Some(export) = PyUntypedBuffer::get(object).ok().filter(PyUntypedBuffer::is_c_contiguous) else {
-            fail!(Format, "{field}: expected text or contiguous bytes, got {}", type_name(object));
+        crate::reserve::check()?;
+        let export = match PyUntypedBuffer::get(object) {
+            Ok(export) if export.is_c_contiguous() => export,
+            Err(error) if error.is_instance_of::<PyMemoryError>(object.py()) => return Err(error.into()),
+            _ => {
+                fail!(Format { field: field }, "{field}: expected text or contiguous bytes, got {}", type_name(object))
+            }
         };
         // A read-only flag proves nothing: the view may wrap memory that another thread can write.
         let owner = match object.cast_exact::<PyMemoryView>() {
@@ -58,17 +66,20 @@ impl Buffer {
         if self.size() == 0 { std::ptr::dangling_mut::<u64>().cast() } else { self.export.buf_ptr().cast() }
     }
 
-    /// Lends two writable buffers that do not overlap.
-    pub fn write_both<T>(a: &mut Self, b: &mut Self, write: impl FnOnce(&mut [u8], &mut [u8]) -> T) -> Result<T> {
-        let ends_before = |a: &Self, b: &Self| a.as_ptr().addr() + a.size() <= b.as_ptr().addr();
-        if a.export.readonly() || b.export.readonly() || !(ends_before(a, b) || ends_before(b, a)) {
-            fail!(Usage, "out must be a writable array of its own");
+    pub fn addresses(&self) -> Range<usize> {
+        self.as_ptr().addr()..self.as_ptr().addr() + self.size()
+    }
+
+    /// Lends the bytes, unless they are read-only. The caller must first see to it that `write` reads
+    /// nothing that lies at [`Self::addresses`].
+    pub fn write<T>(&mut self, write: impl FnOnce(&mut [u8]) -> T) -> Option<T> {
+        if self.export.readonly() {
+            return None;
         }
-        // SAFETY: both exports are held, writable, contiguous, `size()` bytes long and disjoint. As with
-        // numpy's `out=`, another Python thread could still write to them. That can only change the ids
-        // and flags stored there, and no address or length is ever computed from those.
-        let [a, b] = [a, b].map(|buffer| unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), buffer.size()) });
-        Ok(write(a, b))
+        // SAFETY: the export is held, writable, contiguous and `size()` bytes long, and `write` has no other
+        // way to it. As with numpy's `out=`, another Python thread could still write to it. That can only
+        // change the ids stored there, and no address or length is ever computed from those.
+        Some(write(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.size()) }))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod analysis;
 mod args;
+mod batch;
 mod decode;
 mod errors;
 #[allow(unsafe_code)]
@@ -11,6 +12,8 @@ mod foreign;
 mod json;
 #[allow(unsafe_code)]
 mod objects;
+#[allow(unsafe_code)]
+mod reserve;
 mod source;
 
 use pyo3::marker::Ungil;
@@ -24,9 +27,11 @@ fn detach_if_large<T: Ungil>(py: Python<'_>, bytes: usize, work: impl Ungil + Fn
 #[pymodule]
 mod _core {
     #[pymodule_export]
-    use crate::analysis::{Packing, check, check_ids, compare, expert_load};
+    use crate::analysis::{check, check_ids, compare, diff, expert_load};
     #[pymodule_export]
     use crate::args::{Layout, Options, count};
+    #[pymodule_export]
+    use crate::batch::{BatchPlan, Geometry};
     #[pymodule_export]
     use crate::decode::{compose, decode, decode_reply, encode, join};
     #[pymodule_export]

@@ -1,4 +1,4 @@
-//! Compares two routings at the positions that both hold.
+//! Compares two routings at the positions that both hold. A row that is all zeros or all -1 is not real.
 
 use std::ops::Range;
 
@@ -15,13 +15,16 @@ pub struct Comparison {
     pub changed: usize,
     pub first_changed: Option<usize>,
     pub changed_per_layer: Vec<usize>,
+    /// The layers that have a router. Without a layout, those that are not blank in every compared row.
+    pub routers: usize,
     /// Positions at which only `b` has a real row.
     pub only_in_b: Vec<Range<usize>>,
     /// Positions at which `b` has a real row that is not `a`'s, id for id.
     pub other_in_b: Vec<Range<usize>>,
 }
 
-pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>) -> Result<Comparison> {
+/// `wanted` has a flag for each position, and leaves out those that are 0 or beyond its end.
+pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>, wanted: Option<&[u8]>) -> Result<Comparison> {
     a.check_same_columns(b)?;
     let (shape, columns) = (a.shape, Columns::new(&a.field, a.shape, layout)?);
     let layer_of = |column| layout.map_or(column, |layout| layout.layer_of(shape, column));
@@ -31,7 +34,11 @@ pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>) -> Result<Compar
     let end = (a.origin() + a.real_rows()).min(b.origin() + b.real_rows()).max(start);
 
     let (reader_b, row_ids) = (BlockReader::new(b, None)?, shape.row_ids());
-    let mut block_b = Vec::new();
+    let (mut block_b, mut always_blank) = (Vec::new(), Vec::new());
+    if layout.is_none() && start < end {
+        always_blank.try_reserve_exact(shape.layers())?;
+        always_blank.extend(0..shape.layers());
+    }
     BlockReader::new(a, None)?.visit_blocks(start - a.origin()..end - a.origin(), |first_row, block_a| {
         if block_b.len() != block_a.len() {
             block_b = filled_vec(0, block_a.len())?;
@@ -40,18 +47,23 @@ pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>) -> Result<Compar
         reader_b.read((first - b.origin()) * row_ids, &mut block_b)?;
         let rows = block_a.chunks_exact(row_ids).zip(block_b.chunks_exact(row_ids));
         for (position, (row_a, row_b)) in (first..).zip(rows) {
-            if columns.is_missing(row_b) {
+            if columns.is_absent(row_b)
+                || wanted.is_some_and(|wanted| wanted.get(position).is_none_or(|&flag| flag == 0))
+            {
                 continue;
             }
             let identical = row_a == row_b;
             if !identical {
                 extend(&mut found.other_in_b, position)?;
             }
-            if columns.is_missing(row_a) {
+            if columns.is_absent(row_a) {
                 extend(&mut found.only_in_b, position)?;
                 continue;
             }
             found.compared += 1;
+            always_blank.retain(|column| {
+                [row_a, row_b].iter().all(|row| columns.is_blank(&row[column * shape.top_k()..][..shape.top_k()]))
+            });
             if identical {
                 continue;
             }
@@ -69,6 +81,7 @@ pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>) -> Result<Compar
         }
         Ok(())
     })?;
+    found.routers = layout.map_or(shape.layers() - always_blank.len(), |layout| layout.moe_layers().len());
     Ok(found)
 }
 

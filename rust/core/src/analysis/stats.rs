@@ -20,7 +20,7 @@ pub fn id_range(source: &Source, rows: usize, layout: Option<&Layout>) -> Result
     Ok(ranges.into_iter().fold((0, 0), widen))
 }
 
-/// How often each expert was chosen: int64 counts, `[layers, num_experts]`.
+/// How often each expert was chosen: int64 counts, `[layers, num_experts]`. Blank cells count nothing.
 pub fn expert_load(source: &Source, layout: &Layout) -> Result<Storage> {
     let (shape, num_experts) = (source.shape, layout.num_experts());
     let columns = Columns::new(&source.field, source.shape, Some(layout))?;
@@ -29,6 +29,9 @@ pub fn expert_load(source: &Source, layout: &Layout) -> Result<Storage> {
     counts.fill(0);
     BlockReader::new(source, Some(layout))?.visit_blocks(0..source.real_rows(), |_, ids| {
         for (column, cell) in ids.chunks_exact(shape.row_ids()).flat_map(|row| columns.cells(row)) {
+            if columns.is_uncaptured(cell) {
+                continue;
+            }
             let counts = &mut counts[layout.layer_of(shape, column) * num_experts..][..num_experts];
             for id in cell.iter().filter_map(|&id| usize::try_from(id).ok()) {
                 counts[id] += 1;

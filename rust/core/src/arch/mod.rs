@@ -1,5 +1,6 @@
 //! Everything that depends on the processor, and all of the core's `unsafe`, behind one safe face.
 
+mod cells;
 mod engine;
 mod loops;
 #[cfg(not(target_arch = "x86_64"))]
@@ -7,8 +8,9 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
+pub use cells::{CleanCheck, pick_cells};
 pub use engine::{decode_base64, encode_base64};
-pub use loops::{convert, extremes, is_clean};
+pub use loops::{convert, extremes};
 #[cfg(not(target_arch = "x86_64"))]
 pub use portable::{Kernel, widen_past_cache};
 #[cfg(target_arch = "x86_64")]

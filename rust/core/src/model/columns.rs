@@ -1,11 +1,15 @@
-//! Which parts of a row hold routing.
+//! Which parts of a row hold routing, and which rows hold none.
+//!
+//! A row has a *column* for each layer. The `top_k` ids in one column of one row are a *cell*.
 
 use super::fallible::filled_vec;
+use super::ids::MISSING;
 use crate::{Layout, Result, Shape};
 
 /// Which columns of a row hold routing. What a dense layer's column holds means nothing.
 pub(crate) struct Columns {
     pub is_moe: Vec<bool>,
+    pub first_moe: usize,
     top_k: usize,
 }
 
@@ -19,7 +23,8 @@ impl Columns {
                 *flag = layout.is_moe(layout.layer_of(shape, column));
             }
         }
-        Ok(Self { is_moe, top_k: shape.top_k() })
+        let first_moe = is_moe.iter().take_while(|&&is_moe| !is_moe).count();
+        Ok(Self { is_moe, first_moe, top_k: shape.top_k() })
     }
 
     /// Each MoE column of `row`, with its ids.
@@ -27,7 +32,39 @@ impl Columns {
         row.chunks_exact(self.top_k).enumerate().filter(|&(column, _)| self.is_moe[column])
     }
 
-    pub fn is_missing(&self, row: &[i16]) -> bool {
-        self.cells(row).all(|(_, cell)| cell.iter().all(|&id| id == crate::model::ids::MISSING))
+    /// The ids of the row's first MoE layer.
+    #[inline]
+    pub fn first_cell<'a>(&self, row: &'a [i16]) -> &'a [i16] {
+        &row[self.first_moe * self.top_k..][..self.top_k]
     }
+
+    /// Whether the row is -1 in every MoE layer.
+    pub fn is_missing(&self, row: &[i16]) -> bool {
+        self.cells(row).all(|(_, cell)| cell.iter().all(|&id| id == MISSING))
+    }
+
+    /// Whether no router wrote to the row: every MoE layer is blank.
+    #[inline]
+    pub fn is_absent(&self, row: &[i16]) -> bool {
+        // The first id settles it for nearly every real row.
+        row[self.first_moe * self.top_k] <= 0 && self.cells(row).all(|(_, cell)| self.is_blank(cell))
+    }
+
+    /// Whether a cell is missing (all -1) or uncaptured.
+    #[inline]
+    pub fn is_blank(&self, cell: &[i16]) -> bool {
+        self.is_uncaptured(cell) || cell.iter().all(|&id| id == MISSING)
+    }
+
+    /// Whether a cell is all zeros, which no router chooses. With one expert for each token, a zero
+    /// cannot be told from expert 0.
+    #[inline]
+    pub fn is_uncaptured(&self, cell: &[i16]) -> bool {
+        self.top_k > 1 && cell.iter().all(|&id| id == 0)
+    }
+}
+
+/// An expert that a cell holds more than once.
+pub(crate) fn repeated_id(cell: &[i16]) -> Option<i16> {
+    (1..cell.len()).find(|&slot| cell[slot] != MISSING && cell[..slot].contains(&cell[slot])).map(|slot| cell[slot])
 }

@@ -1,0 +1,110 @@
+"""The steps that `pack`, `stack` and `shard` share. The core does the arithmetic and the copying."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+from .. import _core
+from .._model.errors import AlignmentError, RoutingError
+from .._model.layout import MoeLayout
+from .._model.options import Pad
+from .._model.payload import Payload, to_source
+from .._model.sample import Sample
+from .arrays import plain_list
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+Samples: TypeAlias = "Iterable[Sample | Payload | None]"
+OnMissing: TypeAlias = Literal["raise", "fill"]
+
+
+class Inputs:
+    """Each sample's routing, token ids and length."""
+
+    def __init__(self, samples: Samples, lengths: Iterable[int] | None, layout: MoeLayout) -> None:
+        if isinstance(samples, (Sample, _core.Rows)):
+            raise TypeError(f"samples must be a list, got one {type(samples).__name__}: pass [sample]")
+        options = _core.Options(layout=layout)
+        self.layout = layout
+        self.sources: list[_core.Source | None] = []
+        self.token_ids: list[NDArray[np.int32] | None] = []
+        for index, sample in enumerate(samples):
+            routing = sample.routing if isinstance(sample, Sample) else sample
+            self.sources.append(None if routing is None else to_source(routing, f"sample {index}", options))
+            self.token_ids.append(sample.token_ids if isinstance(sample, Sample) else None)
+        self.lengths: list[int] = self._own_lengths() if lengths is None else plain_list(lengths)
+        if len(self.lengths) != len(self.sources):
+            expected, got = len(self.sources), len(self.lengths)
+            problem = f"lengths: expected one for each of the {expected} samples, got {got}"
+            raise AlignmentError(problem, field="lengths", expected=expected, got=got)
+
+    def _own_lengths(self) -> list[int]:
+        lengths = []
+        for index, token_ids in enumerate(self.token_ids):
+            if token_ids is None:
+                raise TypeError(
+                    f"lengths is needed: sample {index} is not a Sample, and routing alone does not show whether "
+                    "its last token has a row"
+                )
+            lengths.append(len(token_ids))
+        return lengths
+
+
+class Plan:
+    """Samples whose counts are checked against a geometry, ready to be written."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        geometry: _core.Geometry,
+        *,
+        layers: Iterable[int] | None,
+        pad: Pad,
+        on_missing: OnMissing,
+        dtype: DTypeLike,
+        by_layer: bool = False,
+    ) -> None:
+        if on_missing not in ("raise", "fill"):
+            raise RoutingError(f"on_missing must be 'raise' or 'fill', got {on_missing!r}", field="on_missing")
+        self._plan = _core.BatchPlan(
+            geometry,
+            inputs.sources,
+            inputs.token_ids,
+            layout=inputs.layout,
+            layers=None if layers is None else plain_list(layers),
+            by_layer=by_layer,
+            pad=pad,
+            fill_missing=on_missing == "fill",
+            dtype=dtype,
+        )
+        self.rows, self.layers, self.top_k = geometry.rows(), self._plan.layers(), inputs.layout.top_k
+        self.dtype: np.dtype[Any] = np.dtype(self._plan.dtype())
+
+    def allocate(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        return view(self._plan.allocate(), self.dtype, shape)
+
+    def write(self, ids: NDArray[Any], rows: tuple[int, ...]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Fills `ids`, and gives `mask` and `missing` in the shape `rows`."""
+        mask, missing = view(self._plan.write(ids), np.bool_, (2, *rows))
+        return mask, missing
+
+    def token_ids(self, rows: tuple[int, ...]) -> NDArray[np.int32] | None:
+        tokens = self._plan.token_ids()
+        return None if tokens is None else view(tokens, np.int32, rows)
+
+
+def source_of(routing: Sample | Payload, field: str, options: _core.Options) -> _core.Source:
+    return to_source(routing.routing if isinstance(routing, Sample) else routing, field, options)
+
+
+def view(memory: _core.OwnedBytes, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+
+
+def check_writable(out: NDArray[Any]) -> None:
+    if not (out.flags.c_contiguous and out.flags.writeable):
+        raise RoutingError("out must be writable and C-contiguous", field="out")

@@ -1,0 +1,46 @@
+//! Finds one row that repeats from token to token, as from a capture buffer that was never refreshed.
+
+use std::ops::Range;
+
+use crate::model::columns::Columns;
+use crate::model::fallible::try_push;
+use crate::{Layout, Result};
+
+/// How many equal rows in a row are more than chance explains, if any number is. The fewer ids a row
+/// has, the longer it repeats by chance. docs/checks.md has the measurements behind these numbers.
+pub fn shortest_stuck_run(layout: &Layout) -> Option<usize> {
+    match layout.moe_layers().len() * layout.top_k() {
+        _ if layout.top_k() == layout.num_experts() => None,
+        1 => None,
+        2..8 => Some(64),
+        _ => Some(32),
+    }
+}
+
+/// Runs of equal rows, by position, from rows that are shown to it in order.
+#[derive(Default)]
+pub struct EqualRuns(Vec<Range<usize>>);
+
+impl EqualRuns {
+    /// Records that the rows of `run` are equal. Earlier runs that turn out to be short are dropped,
+    /// except the first, which may go on from rows that another thread saw.
+    pub fn add(&mut self, run: Range<usize>, shortest: usize) -> Result<()> {
+        match self.0.as_mut_slice() {
+            [.., last] if last.end > run.start => last.end = run.end,
+            [_, .., last] if last.len() < shortest => *last = run,
+            _ => try_push(&mut self.0, run)?,
+        }
+        Ok(())
+    }
+
+    pub fn into_runs(self) -> impl Iterator<Item = Range<usize>> {
+        self.0.into_iter()
+    }
+}
+
+#[inline]
+pub fn same_row(columns: &Columns, a: &[i16], b: &[i16]) -> bool {
+    // Nearly all rows differ within their first cell, which needs no call to compare.
+    columns.first_cell(a).iter().zip(columns.first_cell(b)).fold(0, |differs, (a, b)| differs | (a ^ b)) == 0
+        && columns.cells(a).eq(columns.cells(b))
+}

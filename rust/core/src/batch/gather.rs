@@ -1,0 +1,87 @@
+//! Reads some columns of a source's rows, and leaves the others untouched.
+
+use std::ops::Range;
+
+use crate::arch::convert;
+use crate::model::fallible::{filled_vec, try_push};
+use crate::model::ids::{Id, with_id_type};
+use crate::{IdType, Result, Shape, Source};
+
+/// Reading across a gap of this many ids costs less than starting another read.
+const SMALL_GAP: usize = 32;
+
+/// The parts of a row to read. They are laid end to end, which makes a *gathered row*.
+pub(super) struct Gather {
+    /// Ranges of ids within a row of the source, in order.
+    spans: Vec<Range<usize>>,
+    /// The ids in a gathered row.
+    pub width: usize,
+    /// Where each wanted column begins in a gathered row.
+    pub starts: Vec<usize>,
+}
+
+impl Gather {
+    /// `columns` may come in any order, and more than once.
+    pub fn new(shape: Shape, columns: &[usize]) -> Result<Self> {
+        let (top_k, mut start_of) = (shape.top_k(), filled_vec(None, shape.layers())?);
+        columns.iter().for_each(|&column| start_of[column] = Some(0));
+        let (mut spans, mut width) = (Vec::<Range<usize>>::new(), 0);
+        for (column, start) in start_of.iter_mut().enumerate().filter(|(_, start)| start.is_some()) {
+            let cell = column * top_k..(column + 1) * top_k;
+            match spans.last_mut() {
+                Some(span) if cell.start - span.end <= SMALL_GAP => {
+                    width += cell.end - span.end;
+                    span.end = cell.end;
+                }
+                _ => {
+                    width += top_k;
+                    try_push(&mut spans, cell)?;
+                }
+            }
+            *start = Some(width - top_k);
+        }
+        let mut starts = Vec::new();
+        starts.try_reserve_exact(columns.len())?;
+        starts.extend(columns.iter().filter_map(|&column| start_of[column]));
+        Ok(Self { spans, width, starts })
+    }
+
+    /// Fills `out` with gathered rows, from `first_row` on. The ids are not checked, but one that int16
+    /// cannot hold becomes `i16::MIN`, which no check accepts. `scratch` has a word for each id of `out`.
+    pub fn read(&self, source: &Source, first_row: usize, out: &mut [i16], scratch: &mut [u64]) -> Result<()> {
+        if source.id_type == IdType::I16 {
+            return self.read_as_sent(source, first_row, out);
+        }
+        with_id_type!(source.id_type, S => {
+            let sent = &mut bytemuck::cast_slice_mut::<_, S>(scratch)[..out.len()];
+            self.read_as_sent(source, first_row, sent)?;
+            narrow(sent, out);
+        });
+        Ok(())
+    }
+
+    fn read_as_sent<S: Id>(&self, source: &Source, first_row: usize, out: &mut [S]) -> Result<()> {
+        let row_ids = source.shape.row_ids();
+        let read =
+            |first: usize, out: &mut [S]| source.read_bytes(first * size_of::<S>(), bytemuck::cast_slice_mut(out));
+        if self.width == row_ids {
+            return read(first_row * row_ids, out);
+        }
+        for (row, out) in (first_row..).zip(out.chunks_exact_mut(self.width)) {
+            let mut done = 0;
+            for span in &self.spans {
+                read(row * row_ids + span.start, &mut out[done..][..span.len()])?;
+                done += span.len();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn narrow<S: Id>(sent: &[S], out: &mut [i16]) {
+    let is_too_wide = |id: S| i16::try_from(id.into()).is_err();
+    let (lowest, highest) = convert(sent, out);
+    if is_too_wide(lowest) || is_too_wide(highest) {
+        out.iter_mut().zip(sent).filter(|(_, id)| is_too_wide(**id)).for_each(|(slot, _)| *slot = i16::MIN);
+    }
+}
