@@ -30,15 +30,19 @@ def to_source(payload: Payload, field: str, options: Options, like: Source | Non
         return payload.renamed(field)
     if isinstance(payload, (list, tuple)):
         if payload and isinstance(payload[0], np.ndarray):  # one array for each token
+            Source.check_size(field, (len(payload), *payload[0].shape), options)
             return array_source(payload, field)
         return Source.from_lists(field, payload, like, options)
     if hasattr(payload, "__array__"):
-        return array_source(payload, field)
+        return array_source(payload, field, options=options)
     if payload is None:
-        raise MissingRoutingError(f"{field}: expected routing, got None")
+        raise MissingRoutingError(f"{field}: expected routing, got None", field=field)
     fields = fields_of(payload)
     if fields is None:
-        raise FormatError(f"{field}: expected base64 text, an object, lists or an array, got {type(payload).__name__}")
+        got = type(payload).__name__
+        raise FormatError(
+            f"{field}: expected base64 text, an object, lists or an array, got {got}", field=field, got=got
+        )
     return _object_source(fields, field)
 
 
@@ -46,13 +50,20 @@ def rows_source(rows: Rows, field: str = "routing") -> Source:
     return Source.from_rows(field, rows)
 
 
-def array_source(array: Any, field: str, start: int | None = None, padding: int | None = None) -> Source:
+def array_source(
+    array: Any, field: str, start: int | None = None, padding: int | None = None, options: Options | None = None
+) -> Source:
+    """With `options`, an array that would have to be copied is first held against their `max_bytes`."""
     try:
         ids = np.asarray(array)
     except (TypeError, ValueError) as error:
-        raise FormatError(f"{field}: expected a rectangular array in host memory: {error}") from error
+        raise FormatError(f"{field}: expected a rectangular array in host memory: {error}", field=field) from error
     if ids.dtype.kind not in "iu":
-        raise FormatError(f"{field}: expected an array of integers, got dtype {ids.dtype}")
+        raise FormatError(
+            f"{field}: expected an array of integers, got dtype {ids.dtype}", field=field, got=str(ids.dtype)
+        )
+    if options is not None and not (ids.flags.c_contiguous and ids.dtype.isnative):
+        Source.check_size(field, ids.shape, options)
     flat = np.ascontiguousarray(ids, dtype=ids.dtype.newbyteorder("<")).reshape(-1)
     return Source.from_raw(field, flat, ids.shape, flat.dtype.name, start, padding)
 
@@ -89,7 +100,9 @@ def _object_source(fields: Fields, field: str) -> Source:
     data, shape, dtype, encoding = get("data"), get("shape"), get("dtype"), get("encoding")
     if data is None or shape is None:
         absent = "data" if data is None else "shape"
-        raise FormatError(f"{field}: expected an object with data and shape, got no {absent}")
+        raise FormatError(
+            f"{field}: expected an object with data and shape, got no {absent}", field=field, expected=absent
+        )
     if type(shape) is not list:
         shape = plain_shape(shape)
     if encoding is None and isinstance(data, BYTES_TYPES) and _is_dump(fields, shape, data):

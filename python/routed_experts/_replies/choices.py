@@ -67,12 +67,11 @@ class Choice:
         return found
 
     def prompt_ids(self) -> tuple[str, TokenIds] | None:
-        found = find_ids(self.fields, places.PROMPT_IDS)
-        if found is None and self.reply is not self.fields:
-            found = find_ids(self.reply, places.PROMPT_IDS)
-            if found and "." in found[0] and self.may_be_batched():  # a part such as nvext describes one prompt
-                return None
-        return found
+        found = find_ids(self.fields, places.OWN_PROMPT_IDS) or find_ids(self.reply, places.OWN_PROMPT_IDS)
+        if found or (found := find_ids(self.fields, places.PART_PROMPT_IDS)) or self.reply is self.fields:
+            return found
+        found = find_ids(self.reply, places.PART_PROMPT_IDS)
+        return None if found is None or self.may_be_batched() else found  # a part such as nvext describes one prompt
 
     def completion_ids(self) -> tuple[str, TokenIds] | None:
         """The ids that are sure to be the whole completion. SGLang's `output_ids` are not: see `output_ids`."""

@@ -7,7 +7,8 @@ from .._model.fields import NO_FIELDS, Fields, fields_of
 from . import places
 from .choices import Choice, no_such_choice
 from .envelope import choice_fields, raise_for_server_error, split_reply
-from .streamed_choice import Arrivals, StreamedChoice, Track
+from .streamed_choice import StreamedChoice
+from .track import Arrivals, Track
 
 # What a chunk says here holds for every choice.
 _REPLY_KEYS = ("object", "output_mode", "usage", "prompt_token_ids", places.PROMPT_PAYLOAD)
@@ -62,6 +63,9 @@ class StreamFold:
     def finish(self) -> None:
         if not self._tracks:
             raise FormatError("the stream is empty or cut off: it holds no choice", field="choices")
+        for track in self._tracks.values():
+            if track.has_several_ids and self._outside.count:
+                raise track.second_stream()
 
     def indices(self) -> tuple[int, ...]:
         return tuple(sorted(self._tracks))

@@ -11,6 +11,7 @@ from .._model.layout import MoeLayout
 from .._model.options import Options
 from .._model.payload import Payload, to_source
 from .._model.routing import RoutedExperts, wrap
+from .places import PROMPT_PAYLOAD
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -24,7 +25,28 @@ def decode(
     threads: int | None = None,
     max_bytes: int = 4 << 30,
 ) -> RoutedExperts:
-    """Decode one payload to the rows as sent. No token count is checked."""
+    """Decodes one payload to the rows as they were sent. No token count is checked, and no filler is added.
+
+    Args:
+        payload: The value of a reply's routing field in any form, an integer array, a `RoutedExperts` or its dump.
+        layout: Gives SGLang's form its shape, and bounds the ids of every form.
+        dtype: "int16", or "uint8" for half the memory.
+        threads: The most threads to use. By default that follows the size and the idle cores.
+        max_bytes: The largest result to allocate.
+
+    Returns:
+        The rows, with the `start` and `padding` that the payload states.
+
+    Raises:
+        FormatError: The payload is in no known form, or is damaged.
+        AlignmentError: Its shape does not match `layout`.
+        InvalidRoutingError: An expert id is out of range.
+        LimitError: The result would be larger than `max_bytes`.
+
+    Example:
+        >>> decode({"data": "AQIDBA==", "shape": [2, 1, 2]}).to_numpy().tolist()
+        [[[1, 2]], [[3, 4]]]
+    """
     options = _core.Options(layout=layout, dtype=dtype, threads=threads, max_bytes=max_bytes)
     return wrap(_core.decode(to_source(payload, "payload", options), options))
 
@@ -37,7 +59,24 @@ def compose_split_routed_experts(
     completion_len: int,
     **options: Unpack[Options],
 ) -> RoutedExperts | None:
-    """Join P prompt rows, C - 1 completion rows and the last token's filler. None if both parts are None."""
+    """Joins routing that came in two parts, the prompt's and the completion's, and adds the last token's filler.
+
+    Args:
+        prompt_routed_experts: A payload with one row for each prompt token.
+        completion_routed_experts: A payload with one row for each completion token but the last. It is ignored if
+            `completion_len` is 1.
+        prompt_len: The number of prompt tokens.
+        completion_len: The number of completion tokens.
+        **options: As for `from_response`.
+
+    Returns:
+        One row for each token, or None if both parts are None.
+
+    Raises:
+        AlignmentError: A part has the wrong number of rows, or the two differ in layers or top_k.
+        MissingRoutingError: A part that is needed is None, and `on_missing` is not "fill".
+        RoutingError: Any error of `decode`.
+    """
     settings = _core.Options(**options)
     if prompt_routed_experts is None and completion_routed_experts is None:
         return None
@@ -52,7 +91,7 @@ def compose(
     lengths: tuple[int, int, int | None],
     options: _core.Options,
 ) -> RoutedExperts:
-    first = None if prompt is None else to_source(prompt, "prompt_routed_experts", options)
+    first = None if prompt is None else to_source(prompt, PROMPT_PAYLOAD, options)
     second = None
     if completion is not None and lengths[1] != 1:
         second = to_source(completion, completion_field, options, like=first)
@@ -64,12 +103,26 @@ def compose(
 
 
 def slice_routed_experts(payload: Payload, end: int, *, layout: MoeLayout | None = None) -> RoutedExperts:
-    """The positions below `end`: a view of a `RoutedExperts`, or just those rows of any other payload."""
+    """The rows of the positions below `end`.
+
+    Args:
+        payload: Anything that `decode` takes.
+        end: A position in the whole sequence, not a row number: the two differ if the routing starts late.
+        layout: As for `decode`.
+
+    Returns:
+        A view, if `payload` is a `RoutedExperts`. Otherwise only those rows are decoded.
+
+    Raises:
+        AlignmentError: `end` is negative, or past the last row.
+        RoutingError: Any error of `decode`.
+    """
     options = _core.Options(layout=layout, max_seq_len=_position(end))
     source = to_source(payload, "payload", options)
     last = source.start + source.shape[0]
     if end > last:
-        raise AlignmentError(f"end must be at most {last}, where the routing ends, got {end}")
+        problem = f"end must be at most {last}, where the routing ends, got {end}"
+        raise AlignmentError(problem, field="end", expected=last, got=int(end))
     if isinstance(payload, RoutedExperts):
         return payload[: max(0, int(end) - payload.start)]
     return wrap(_core.decode(source, options))
@@ -79,4 +132,4 @@ def _position(end: int) -> int:
     try:
         return _core.count(end, "end")
     except LimitError as error:  # such an end is past the last row too
-        raise AlignmentError(str(error)) from None
+        raise AlignmentError(str(error), field="end", got=int(end)) from None

@@ -32,12 +32,13 @@ def _in_nvext(key: str) -> IdPlaces:
 
 
 # In a choice, or at the top of a reply, where they hold for every choice.
-PROMPT_IDS: IdPlaces = (
-    *_keys("prompt_token_ids", "prompt_ids"),
+OWN_PROMPT_IDS = _keys("prompt_token_ids", "prompt_ids")
+PART_PROMPT_IDS: IdPlaces = (
     ("message", _keys("prompt_token_ids")),
     ("sglext", _keys("input_ids")),
     *_in_nvext("prompt_token_ids"),
 )
+PROMPT_IDS = OWN_PROMPT_IDS + PART_PROMPT_IDS
 # In a stream, these hold only the tokens that are new in their chunk.
 NEW_COMPLETION_IDS: IdPlaces = (
     *_keys("token_ids", "response_token_ids", "generation_token_ids"),

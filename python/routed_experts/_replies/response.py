@@ -9,6 +9,7 @@ from .aligning import routing_of
 from .body import BODY_TYPES, parse
 from .choices import Choices
 from .command_fold import no_routing as no_routing
+from .shortcut import plain_routing
 
 
 def from_response(
@@ -54,4 +55,7 @@ def from_response(
     settings = _core.Options(**options) if options else DEFAULTS
     if isinstance(response, BODY_TYPES):
         response = parse(response, settings, routing_only=True)
+    is_plain = choice == 0 and prompt_len is None and completion_len is None and not options.get("allow_surplus")
+    if is_plain and type(response) is dict and (routing := plain_routing(response, start, settings)) is not None:
+        return routing
     return routing_of(Choices(response).pick(choice), (prompt_len, completion_len, start), required, options, settings)

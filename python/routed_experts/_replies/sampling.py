@@ -55,10 +55,8 @@ def completion_token_ids(choice: Choice) -> NDArray[np.int32] | None:
     found = choice.completion_ids()
     if found is None:
         found = choice.output_ids()
-        if found is None or stated_count(choice.fields, "meta_info", "completion_tokens") not in (
-            None,
-            count_ids(*found),
-        ):
+        stated = stated_count(choice.fields, "meta_info", "completion_tokens")
+        if found is None or stated not in (None, count_ids(*found)):
             return None
     return frozen_token_ids(found[1], found[0])
 

@@ -76,6 +76,22 @@ impl Source {
         Ok(Self(source.map_err(|error| error.in_field(field))?))
     }
 
+    /// Refuses an array whose rows would be above `max_bytes` once decoded, so that it need not be copied to find out.
+    #[staticmethod]
+    fn check_size(field: &str, shape: &Any<'_>, options: &Options) -> Result<()> {
+        let shape =
+            dims(shape).and_then(|dims| core::Shape::from_dims(&dims)).map_err(|error| error.in_field(field))?;
+        let kept = shape.with_rows(shape.rows().min(options.0.max_seq_len.unwrap_or(usize::MAX)))?;
+        let (bytes, max_bytes) = (kept.ids() * options.0.dtype.width(), options.0.max_bytes);
+        if bytes as u64 > max_bytes {
+            fail!(
+                Limit { field: "max_bytes", expected: max_bytes, got: bytes },
+                "a result of shape {kept} takes {bytes} bytes, above max_bytes={max_bytes}"
+            );
+        }
+        Ok(())
+    }
+
     fn renamed(&self, field: String) -> Self {
         let mut source = self.0.clone();
         source.field = field;
