@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._core import Options, Rows, Source
+from .._core import Options, Rows, Source, Text
 from .errors import FormatError, MissingRoutingError
 from .fields import Fields, fields_of
 
@@ -14,7 +14,7 @@ Payload: TypeAlias = Any
 """A wire value, a pydantic model of one, an integer array, a `RoutedExperts` or its `model_dump()`."""
 
 BYTES_TYPES = (bytes, memoryview, bytearray)
-_TEXT_TYPES = (str, *BYTES_TYPES)
+_TEXT_TYPES = (Text, str, *BYTES_TYPES)
 _BASE64_HEAD = re.compile(rb"[A-Za-z0-9+/=]*")
 
 

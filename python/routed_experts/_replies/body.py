@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from .. import _core
@@ -16,20 +17,48 @@ _HTML_TITLE = re.compile(rb"<title>([^<]{1,120})<", re.IGNORECASE)
 
 
 def loads(body: Body) -> Any:
-    """Parse JSON as `json.loads` does, but leave routing text as memoryviews of the body."""
+    """Parse JSON as `json.loads` does, but leave routing text as memoryviews of the body.
+
+    Args:
+        body: The JSON, in any Unicode encoding. UTF-8 `bytes` are read in place, and anything else is copied.
+
+    Returns:
+        The parsed value. Its views keep the whole body alive.
+
+    Raises:
+        FormatError: The body is cut off or is not JSON.
+        LimitError: It nests deeper than 200 levels.
+
+    Example:
+        >>> bytes(loads(b'{"routed_experts": "AAAA"}')["routed_experts"])
+        b'AAAA'
+    """
     return parse(body, DEFAULTS, routing_only=False)
 
 
-def parse(body: Body, options: _core.Options, *, routing_only: bool) -> Any:
-    """With `routing_only`, token ids become ranges, logprobs None, and nested lists of routing a `Source`."""
+def parse(body: Body, options: _core.Options, *, routing_only: bool, guesses: list[_core.Text] | None = None) -> Any:
+    """With `routing_only`, token ids become ranges, logprobs None, and nested lists of routing a `Source`.
+
+    Given `guesses`, the end of long routing text is guessed, and the caller must confirm each text added to it.
+    """
     if type(body) is not bytes or not body.startswith((b'{"', b"[{")):
         body = to_utf8(body)
     try:
-        return _core.parse_json(body, routing_only, options)
+        return _core.parse_json(body, routing_only, guesses, options)
     except UnicodeError:
-        return _parse_leniently(body)
+        return _parse_leniently(body, memoryview)
     except FormatError as error:
         raise _what_came_instead(body) or error from None
+
+
+def parse_document(document: _core.Document, *, read_tokens: bool) -> Any:
+    """As `parse` with `routing_only`, for a body or an event whose routing text was decoded as it arrived."""
+    try:
+        return document.parse(read_tokens)
+    except UnicodeError:
+        return _parse_leniently(document.json, document.text)
+    except FormatError as error:
+        raise _what_came_instead(document.json) or error from None
 
 
 def to_utf8(body: Body) -> bytes:
@@ -71,21 +100,21 @@ def _what_came_instead(body: bytes) -> FormatError | None:
     return None
 
 
-def _parse_leniently(body: bytes) -> Any:
+def _parse_leniently(body: bytes, as_text: Callable[[bytes], Any]) -> Any:
     """The slow way, for the lone surrogates that `json.loads` accepts and jiter does not."""
+
+    def convert(value: Any, path: tuple[str | None, ...]) -> Any:
+        if isinstance(value, dict):
+            return {key: convert(member, (*path, key)) for key, member in value.items()}
+        if isinstance(value, list):
+            return [convert(item, (*path, None)) for item in value]
+        if isinstance(value, str) and _core.is_routing_text(path):
+            return as_text(value.encode("utf-8", "surrogatepass"))
+        return value
+
     try:
-        return _lend_routing_text(json.loads(body.decode("utf-8", "surrogatepass")), ())
+        return convert(json.loads(body.decode("utf-8", "surrogatepass")), ())
     except RecursionError:
         raise LimitError("the body nests too deeply") from None
     except ValueError as error:
         raise FormatError(f"the body is cut off or is not valid JSON: {error}") from None
-
-
-def _lend_routing_text(value: Any, path: tuple[str | None, ...]) -> Any:
-    if isinstance(value, dict):
-        return {key: _lend_routing_text(member, (*path, key)) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_lend_routing_text(item, (*path, None)) for item in value]
-    if isinstance(value, str) and _core.is_routing_text(path):
-        return memoryview(value.encode("utf-8", "surrogatepass"))
-    return value

@@ -3,6 +3,7 @@
 from typing import Any, Unpack
 
 from .. import _core
+from .._model.errors import RoutingError
 from .._model.options import DEFAULTS, Options
 from .._model.routing import RoutedExperts
 from .aligning import routing_of
@@ -53,9 +54,41 @@ def from_response(
         RoutedExperts(shape=(3, 1, 2), dtype='int16', start=0, padding=1)
     """
     settings = _core.Options(**options) if options else DEFAULTS
+    asked = (prompt_len, completion_len, start)
     if isinstance(response, BODY_TYPES):
+        # Guessing where long routing text ends saves a pass over the body. The outcome, be it a result or an error,
+        # stands only if every guess was right.
+        guesses: list[_core.Text] = []
+        try:
+            parsed = parse(response, settings, routing_only=True, guesses=guesses)
+            routing = _routing_in(parsed, choice, asked, required, options, settings)
+        except RoutingError:
+            if _are_right(guesses, settings):
+                raise
+        else:
+            if _are_right(guesses, settings):
+                return routing
         response = parse(response, settings, routing_only=True)
+    return _routing_in(response, choice, asked, required, options, settings)
+
+
+def _routing_in(
+    parsed: Any,
+    choice: int,
+    asked: tuple[int | None, int | None, int | None],
+    required: bool,
+    options: Options,
+    settings: _core.Options,
+) -> RoutedExperts | None:
+    prompt_len, completion_len, start = asked
     is_plain = choice == 0 and prompt_len is None and completion_len is None and not options.get("allow_surplus")
-    if is_plain and type(response) is dict and (routing := plain_routing(response, start, settings)) is not None:
+    if is_plain and type(parsed) is dict and (routing := plain_routing(parsed, start, settings)) is not None:
         return routing
-    return routing_of(Choices(response).pick(choice), (prompt_len, completion_len, start), required, options, settings)
+    return routing_of(Choices(parsed).pick(choice), asked, required, options, settings)
+
+
+def _are_right(guesses: list[_core.Text], settings: _core.Options) -> bool:
+    for text in guesses:  # noqa: SIM110 (a generator would cost a short reply more than the check does)
+        if not text.is_whole(settings):
+            return False
+    return True

@@ -1,7 +1,7 @@
 """From a streamed reply to token-aligned routing."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+import sys
+from collections.abc import Iterable
 from typing import Any, Unpack
 
 from .. import _core
@@ -9,11 +9,12 @@ from .._model.errors import FormatError
 from .._model.options import Options
 from .._model.routing import RoutedExperts
 from .aligning import routing_of
-from .body import BODY_TYPES, Body, parse, to_utf8
+from .body import BODY_TYPES, Body, parse_document
 from .command_fold import Stream as Stream
 from .command_fold import is_partial_chunk as is_partial_chunk
+from .envelope import is_reply_or_error
 from .fold import StreamFold
-from .sse import EventReader
+from .pieces import Pieces
 
 
 def from_stream(
@@ -46,50 +47,54 @@ def from_stream(
         RoutingError: Any other error of `from_response`.
     """
     settings = _core.Options(**options)
-    fold = fold_events(events, partial(parse, options=settings, routing_only=True))
-    return routing_of(fold.pick(choice), (prompt_len, completion_len, start), required, options, settings)
-
-
-def fold_events(
-    events: Body | Iterable[Any], parse_chunk: Callable[[bytes], Any], chunks: list[Any] | None = None
-) -> StreamFold:
-    """Folds a whole stream. Each parsed chunk is also appended to `chunks`, if that is given."""
-    fold = StreamFold()
-    for chunk in _chunks(events, parse_chunk, fold):
-        fold.add(chunk)
-        if chunks is not None:
-            chunks.append(chunk)
-    fold.finish()
-    return fold
-
-
-def _chunks(events: Body | Iterable[Any], parse_chunk: Callable[[bytes], Any], fold: StreamFold) -> Iterator[Any]:
     if isinstance(events, BODY_TYPES):
-        events = [to_utf8(events)]
+        events = [events]
     elif isinstance(events, dict) or not isinstance(events, Iterable):
         raise TypeError(
             f"events must be SSE text or an iterable, got {type(events).__name__}. "
             "Give an async stream to aread, and a whole reply to from_response"
         )
-    reader = EventReader()
+    # Here `max_bytes` bounds only the result, which a start can make smaller than what arrives.
+    arriving: Options = {**options, "max_bytes": sys.maxsize}
+    fold, pieces, has_text = StreamFold(), Pieces(_core.Options(**arriving)), False
     for piece in events:
         if isinstance(piece, BODY_TYPES):
-            fold.mark_text()
-            yield from _parse_events(reader.feed(piece), parse_chunk, fold)
+            has_text = True
+            for document in pieces.feed(piece):
+                fold_document(fold, document, read_tokens=False)
         else:
-            yield piece
-    yield from _parse_events(reader.finish(), parse_chunk, fold)
-    if body := reader.other_text():  # a whole reply or an error body, sent in place of events
-        yield parse_chunk(body)
+            fold.add(piece)
+    for document in pieces.finish() if has_text else ():
+        fold_document(fold, document, read_tokens=False)
+    fold.finish()
+    return routing_of(fold.pick(choice), (prompt_len, completion_len, start), required, options, settings)
+
+
+def fold_document(fold: StreamFold, document: _core.Document, *, read_tokens: bool) -> bool:
+    """Adds an event to `fold`, and says whether it was a chunk of the reply."""
+    fold.mark_text()
+    if document.event is None:  # a whole reply or an error body, sent in place of events
+        if not document.json:
+            return False
+        fold.add(parse_document(document, read_tokens=read_tokens))
         fold.mark_done()
-
-
-def _parse_events(events: Iterator[bytes], parse_chunk: Callable[[bytes], Any], fold: StreamFold) -> Iterator[Any]:
-    for data in events:
-        if len(data) < 16 and data.strip() == b"[DONE]":
-            fold.mark_done()
-            continue
-        try:
-            yield parse_chunk(data)
-        except FormatError as error:
+        return True
+    if len(document.json) < 16 and document.json.strip() == b"[DONE]":
+        fold.mark_done()
+        return False
+    # Servers and proxies keep a connection alive with events of other names, which may hold anything.
+    may_be_ping = document.event not in ("", "message", "error")
+    if may_be_ping and not document.json.lstrip().startswith(b"{"):
+        return False
+    try:
+        chunk = parse_document(document, read_tokens=read_tokens)
+    except FormatError as error:
+        if document.event != "error":
             raise FormatError(f"an event of the stream is cut off or lacks its line ends: {error.problem}") from None
+        chunk = document.json.decode(errors="replace")
+    if not is_reply_or_error(chunk) and document.event == "error":
+        chunk = {"error": chunk or "no reason given"}
+    elif may_be_ping and not is_reply_or_error(chunk):
+        return False
+    fold.add(chunk)
+    return True

@@ -18,7 +18,7 @@ type Decoded = (OwnedBytes, Dims, &'static str, usize, usize);
 fn run(py: Python<'_>, plan: &Plan<'_>, options: &Options) -> Result<Decoded> {
     let Routing { storage, shape, dtype, start, padding } =
         detach_if_large(py, plan.size(), || assemble(plan, &options.0))?;
-    Ok((OwnedBytes::new(storage, false), shape.dims(), dtype.name(), start, padding))
+    Ok((OwnedBytes::read_only(storage), shape.dims(), dtype.name(), start, padding))
 }
 
 /// `(prompt_len, completion_len, start)`

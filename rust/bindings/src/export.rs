@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use routed_experts_core::{self as core, IdType, Memory, Shape, Storage, fail};
+use routed_experts_core::{self as core, IdType, Memory, Shape, Storage, View, fail};
 
 use crate::args::Any;
 use crate::errors::Result;
@@ -17,8 +17,8 @@ use crate::foreign::Buffer;
 /// Flat bytes that the core allocated.
 #[pyclass(frozen, module = "routed_experts._core")]
 pub struct OwnedBytes {
-    /// Never touched again, so that `bytes` stays the only way to its memory.
-    _storage: Storage,
+    /// Never touched again. Writable memory has no other holder, so `bytes` is the only way to it.
+    _storage: View,
     bytes: AtomicPtr<u8>,
     size: usize,
     writable: bool,
@@ -27,7 +27,12 @@ pub struct OwnedBytes {
 impl OwnedBytes {
     pub fn new(mut storage: Storage, writable: bool) -> Self {
         let (size, bytes) = (storage.bytes().len(), AtomicPtr::new(storage.bytes_mut().as_mut_ptr()));
-        Self { _storage: storage, bytes, size, writable }
+        Self { _storage: storage.into(), bytes, size, writable }
+    }
+
+    pub fn read_only(view: View) -> Self {
+        let (size, bytes) = (view.bytes().len(), AtomicPtr::new(view.bytes().as_ptr().cast_mut()));
+        Self { _storage: view, bytes, size, writable: false }
     }
 }
 

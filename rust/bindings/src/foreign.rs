@@ -13,18 +13,22 @@ use routed_experts_core::{Memory, error, fail};
 
 use crate::args::{Any, type_name};
 use crate::errors::Result;
+use crate::text::Text;
 
 /// Borrows the bytes of a `str` or of a contiguous buffer.
 pub fn borrow(object: &Any<'_>, field: &str) -> Result<Arc<dyn Memory>> {
+    if let Ok(text) = object.cast_exact::<Text>() {
+        return Ok(text.get().memory.clone());
+    }
     let Ok(text) = object.cast::<PyString>() else { return Ok(Arc::new(Buffer::new(object, field)?)) };
     crate::reserve::check()?;
     let text = PyBackedStr::try_from(text.clone()).map_err(|_| error!(Format, "{field}: the text is not ASCII"))?;
-    Ok(Arc::new(Text(text)))
+    Ok(Arc::new(Str(text)))
 }
 
-struct Text(PyBackedStr);
+struct Str(PyBackedStr);
 
-impl Memory for Text {
+impl Memory for Str {
     fn size(&self) -> usize {
         self.0.len()
     }

@@ -12,9 +12,11 @@ mod foreign;
 mod json;
 #[allow(unsafe_code)]
 mod objects;
+mod push;
 #[allow(unsafe_code)]
 mod reserve;
 mod source;
+mod text;
 
 use pyo3::marker::Ungil;
 use pyo3::prelude::*;
@@ -41,7 +43,11 @@ mod _core {
     #[pymodule_export]
     use crate::json::{is_routing_text, parse_json};
     #[pymodule_export]
+    use crate::push::{BodyReader, Document};
+    #[pymodule_export]
     use crate::source::Source;
+    #[pymodule_export]
+    use crate::text::Text;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

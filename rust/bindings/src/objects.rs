@@ -2,7 +2,7 @@
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList};
+use pyo3::types::{PyBytes, PyDict, PyList};
 
 use crate::args::Any;
 
@@ -24,4 +24,11 @@ pub fn list(py: Python<'_>) -> PyResult<Bound<'_, PyList>> {
 pub fn dict(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     // SAFETY: as in `int`, and the new object is a dict.
     unsafe { Ok(Bound::from_owned_ptr_or_err(py, ffi::PyDict_New())?.cast_into_unchecked()) }
+}
+
+pub fn bytes<'py>(py: Python<'py>, contents: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    PyBytes::new_with(py, contents.len(), |bytes| {
+        bytes.copy_from_slice(contents);
+        Ok(())
+    })
 }

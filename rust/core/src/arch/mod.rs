@@ -3,6 +3,7 @@
 mod cells;
 mod engine;
 mod loops;
+mod pages;
 #[cfg(not(target_arch = "x86_64"))]
 mod portable;
 #[cfg(target_arch = "x86_64")]
@@ -10,7 +11,8 @@ mod x86_64;
 
 pub use cells::{CleanCheck, pick_cells};
 pub use engine::{decode_base64, encode_base64};
-pub use loops::{convert, extremes};
+pub use loops::{convert, count_commas, extremes};
+pub use pages::{advise_huge_pages, resize_in_place};
 #[cfg(not(target_arch = "x86_64"))]
 pub use portable::{Kernel, widen_past_cache};
 #[cfg(target_arch = "x86_64")]
@@ -18,5 +20,7 @@ pub use x86_64::{Kernel, widen_past_cache};
 
 /// Ids that one step of a [`Kernel`] writes, for any id type.
 pub const STEP_IDS: usize = 192;
+/// Characters that one step reads, for each byte of the wire's id type.
+pub const STEP_CHARS: usize = STEP_IDS / 3 * 4;
 /// A [`Kernel`]'s output must begin at a multiple of this many bytes.
 pub const ALIGNMENT: usize = 64;

@@ -9,11 +9,11 @@ use crate::model::ids::Id;
 pub enum Kernel {}
 
 impl Kernel {
-    pub fn detect(_: IdType) -> Option<Self> {
+    pub fn detect(_wire: IdType, _stored: IdType) -> Option<Self> {
         None
     }
 
-    pub fn decode(self, _text: &[u8], _out: &mut [i16], _highest: i16, _bypass_cache: bool) -> bool {
+    pub fn decode(self, _text: &[u8], _out: &mut [u8], _highest: i16, _bypass_cache: bool) -> bool {
         match self {}
     }
 }

@@ -6,10 +6,10 @@ use crate::decode::read::BlockReader;
 use crate::model::ids::Id;
 use crate::runtime::storage::BEYOND_CACHE;
 use crate::runtime::threads::{Crew, TASK_BYTES};
-use crate::{Filler, IdType, Options, Result, Shape, Source, Storage, fail};
+use crate::{Filler, IdType, Options, Result, Shape, Source, Storage, View, fail};
 
 pub struct Routing {
-    pub storage: Storage,
+    pub storage: View,
     pub shape: Shape,
     pub dtype: IdType,
     pub start: usize,
@@ -81,12 +81,31 @@ pub fn assemble(plan: &Plan<'_>, options: &Options) -> Result<Routing> {
             "a result of shape {shape} takes {bytes} bytes, above max_bytes={max_bytes}"
         );
     }
-    let storage = match options.dtype {
-        IdType::U8 => decode::<u8>(plan, options, bytes)?,
-        IdType::I16 => decode::<i16>(plan, options, bytes)?,
-        other => fail!(Usage, "dtype must be int16 or uint8, got {}", other.name()),
+    let storage = match (already_decoded(plan, options), options.dtype) {
+        (Some(view), _) => view,
+        (None, IdType::U8) => decode::<u8>(plan, options, bytes)?.into(),
+        (None, IdType::I16) => decode::<i16>(plan, options, bytes)?.into(),
+        (None, other) => fail!(Usage, "dtype must be int16 or uint8, got {}", other.name()),
     };
     Ok(Routing { storage, shape, dtype: options.dtype, start: plan.start, padding: plan.padding })
+}
+
+/// The result without a copy, if its ids were decoded and checked as they arrived.
+fn already_decoded(plan: &Plan<'_>, options: &Options) -> Option<View> {
+    let [Piece { source: Some(source), rows }] = &plan.pieces[..] else { return None };
+    let (decoded, row_ids) = (source.decoded()?, plan.columns.row_ids());
+    let reader = BlockReader::new(source, options.layout.as_ref()).ok()?;
+    let is_checked = i128::from(decoded.highest) <= reader.highest_id() && rows.end * row_ids <= decoded.count;
+    let end = match plan.filler {
+        None => rows.end,
+        Some(Filler::Zeros) if rows.end * row_ids == decoded.count => rows.end + 1,
+        Some(_) => return None,
+    };
+    let row_bytes = row_ids * options.dtype.width();
+    decoded
+        .ids
+        .most_of(rows.start * row_bytes..end * row_bytes)
+        .filter(|_| is_checked && decoded.stored == options.dtype)
 }
 
 fn decode<D: Id>(plan: &Plan<'_>, options: &Options, bytes: usize) -> Result<Storage> {
@@ -125,6 +144,9 @@ fn decode<D: Id>(plan: &Plan<'_>, options: &Options, bytes: usize) -> Result<Sto
             Ok(())
         }
     })?;
+    for Piece { source, rows } in &plan.pieces {
+        source.inspect(|source| source.note_decoded(rows.start * row_ids..rows.end * row_ids));
+    }
     if let Some(filler) = plan.filler {
         filler.write(last, 0, real.rchunks_exact(row_ids).next());
     }

@@ -2,4 +2,5 @@
 
 pub mod align;
 pub(crate) mod assemble;
+pub mod push;
 pub(crate) mod read;

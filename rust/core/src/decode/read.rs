@@ -8,6 +8,7 @@ use crate::model::ids::{Id, MISSING, with_id_type};
 use crate::runtime::threads::{Crew, TASK_BYTES, ranges};
 use crate::wire::ListRows;
 use crate::wire::base64::BLOCK_BYTES;
+use crate::wire::source::Encoding;
 use crate::{Error, Layout, Result, Source, error};
 
 #[derive(Clone, Copy)]
@@ -33,26 +34,28 @@ impl<'a> BlockReader<'a> {
 
     /// Fills `out` with the ids from index `first` on, each checked against the layout and `D`.
     pub fn read<D: Id>(&self, first: usize, out: &mut [D]) -> Result<()> {
-        if D::TYPE == crate::IdType::I16
-            && let Some(done) = self.read_fused(first, bytemuck::cast_slice_mut(out))
-        {
-            self.read_blocks(first, &mut out[..done.start])?;
-            return self.read_blocks(first + done.end, &mut out[done.end..]);
-        }
-        self.read_blocks(first, out)
+        let Some(done) = self.read_fused(first, out) else { return self.read_blocks(first, out) };
+        self.read_blocks(first, &mut out[..done.start])?;
+        self.read_blocks(first + done.end, &mut out[done.end..])
     }
 
-    /// Fills as much of `out` as the fused kernel can, and says which part that was.
-    fn read_fused(&self, first: usize, out: &mut [i16]) -> Option<Range<usize>> {
-        let crate::wire::source::Encoding::Base64 { prefix, header } = self.source.encoding else { return None };
-        let (kernel, text) = (Kernel::detect(self.source.id_type)?, self.source.memory.stable()?);
+    /// Fills as much of `out` as a fused kernel can, and says which part that was.
+    ///
+    /// A kernel must begin both at a cache line of the output and at a base64 group, which holds three bytes.
+    /// Take vLLM's uint8 ids after their 128-byte header, read to int16, so that a line holds 32 ids. The lines
+    /// begin at ids 0, 32 and 64, which are bytes 128, 160 and 192 of the base64. Only 192 divides by three, so
+    /// the kernel begins at id 64, which is character 192 / 3 * 4 = 256. Of three lines, one always fits.
+    fn read_fused<D: Id>(&self, first: usize, out: &mut [D]) -> Option<Range<usize>> {
+        let Encoding::Base64 { prefix, header } = self.source.encoding else { return None };
+        let (kernel, text) = (Kernel::detect(self.source.id_type, D::TYPE)?, self.source.memory.stable()?);
         let offset_of = |index: usize| header + (first + index) * self.source.id_type.width();
-        // One of three consecutive lines of output begins where a base64 group does.
-        let lines = (out.as_ptr().addr().wrapping_neg() % ALIGNMENT / 2..).step_by(ALIGNMENT / 2);
+        let first_line = out.as_ptr().addr().wrapping_neg() % ALIGNMENT / size_of::<D>();
+        let lines = (first_line..).step_by(ALIGNMENT / size_of::<D>());
         let start = lines.take(3).find(|&index| offset_of(index).is_multiple_of(3))?;
         let end = start + out.len().checked_sub(start + STEP_IDS)? / STEP_IDS * STEP_IDS + STEP_IDS;
         let text = &text[prefix..][offset_of(start) / 3 * 4..offset_of(end) / 3 * 4];
-        kernel.decode(text, &mut out[start..end], self.highest_id() as i16, self.bypass_cache).then_some(start..end)
+        let out = bytemuck::cast_slice_mut(&mut out[start..end]);
+        kernel.decode(text, out, self.highest_id() as i16, self.bypass_cache).then_some(start..end)
     }
 
     fn read_blocks<D: Id>(&self, first: usize, out: &mut [D]) -> Result<()> {
@@ -114,7 +117,7 @@ impl<'a> BlockReader<'a> {
         }
     }
 
-    fn highest_id(&self) -> i128 {
+    pub fn highest_id(&self) -> i128 {
         self.layout.map_or(i16::MAX.into(), |layout| layout.num_experts() as i128 - 1)
     }
 

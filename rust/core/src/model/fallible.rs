@@ -16,3 +16,10 @@ pub(crate) fn try_push<T>(items: &mut Vec<T>, item: T) -> Result<()> {
     items.push(item);
     Ok(())
 }
+
+/// `Vec::extend_from_slice` that reports a failed allocation instead of aborting.
+pub(crate) fn try_extend<T: Copy>(items: &mut Vec<T>, more: &[T]) -> Result<()> {
+    items.try_reserve(more.len())?;
+    items.extend_from_slice(more);
+    Ok(())
+}

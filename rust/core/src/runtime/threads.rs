@@ -1,8 +1,8 @@
 //! Threads that live for one call. A global pool would hang in a forked child.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
@@ -10,12 +10,23 @@ use std::thread;
 pub const LARGE_WORK: usize = 1 << 20;
 /// Bytes of work in one task: small enough to balance threads, large enough to hide its lock.
 pub const TASK_BYTES: usize = 256 << 10;
+/// By default each thread gets at least this much work. With less, starting it takes longer than it saves.
+const THREAD_BYTES: usize = 3 << 20;
 /// A few threads saturate memory bandwidth.
 const MAX_DEFAULT_THREADS: usize = 8;
 const MAX_THREADS: usize = 256;
 
-/// Threads now at work in this process, callers included.
-static BUSY: AtomicUsize = AtomicUsize::new(0);
+/// The process's id in the high half, and how many of its threads are at work in the low half. A forked
+/// child has none of its parent's threads, and knows by the id to start from zero.
+static BUSY: AtomicU64 = AtomicU64::new(0);
+
+/// Adds to the count of threads at work, callers included, and gives the count from before.
+fn add_busy(change: isize) -> usize {
+    let process = u64::from(std::process::id()) << 32;
+    let count = |busy: u64| if busy >> 32 << 32 == process { busy as u32 as usize } else { 0 };
+    let update = |busy| Some(process | count(busy).saturating_add_signed(change) as u64);
+    count(BUSY.fetch_update(Relaxed, Relaxed, update).unwrap_or_else(|busy| busy))
+}
 
 fn cores() -> usize {
     // Asking reads cgroup files. An atomic, unlike a `OnceLock`, cannot be left locked by a fork.
@@ -29,6 +40,8 @@ fn cores() -> usize {
 /// The threads that one call may use, counted as busy until it is dropped.
 pub struct Crew {
     size: usize,
+    /// What this crew added to the count of busy threads.
+    counted: isize,
     spread: bool,
     /// Whether the extra threads stop when other calls need their cores.
     gives_way: bool,
@@ -37,14 +50,18 @@ pub struct Crew {
 impl Crew {
     /// Without a request, takes only the cores that other calls leave idle.
     pub fn new(requested: Option<usize>, bytes: usize) -> Self {
-        let useful = (bytes / LARGE_WORK).clamp(1, MAX_THREADS);
+        let useful = (bytes / if requested.is_some() { LARGE_WORK } else { THREAD_BYTES }).clamp(1, MAX_THREADS);
         let size = match requested {
             _ if useful == 1 => 1,
             Some(threads) => threads.clamp(1, useful),
-            None => cores().saturating_sub(BUSY.load(Relaxed)).clamp(1, useful.min(MAX_DEFAULT_THREADS)),
+            None => cores().saturating_sub(add_busy(0)).clamp(1, useful.min(MAX_DEFAULT_THREADS)),
         };
-        BUSY.fetch_add(size, Relaxed);
-        Self { size, spread: true, gives_way: requested.is_none() }
+        // Small work is over too soon for other calls to plan around it.
+        let counted = if bytes < LARGE_WORK { 0 } else { size as isize };
+        if counted > 0 {
+            add_busy(counted);
+        }
+        Self { size, counted, spread: true, gives_way: requested.is_none() }
     }
 
     /// Starts every thread at the first task, for a search. By default they start far apart, so
@@ -63,13 +80,21 @@ impl Crew {
         if self.size == 1 {
             return tasks.into_iter().try_for_each(work);
         }
-        let tasks: Vec<_> = tasks.into_iter().map(|task| Mutex::new(Some(task))).collect();
+        let (mut rest, mut tasks) = (tasks.into_iter(), Vec::new());
+        while let Some(task) = rest.next() {
+            if tasks.try_reserve(1).is_err() {
+                // Without the memory to list the tasks, this thread does them all.
+                let listed = tasks.into_iter().filter_map(|task: Mutex<Option<T>>| task.into_inner().ok()?);
+                return listed.chain([task]).chain(rest).try_for_each(work);
+            }
+            tasks.push(Mutex::new(Some(task)));
+        }
         let first_failure = AtomicUsize::new(usize::MAX);
         let failure = Mutex::new(None);
         let take_tasks = |worker: usize| {
             let first = if self.spread { worker * tasks.len() / self.size } else { 0 };
             for index in (first..tasks.len()).chain(0..first) {
-                if worker > 0 && self.gives_way && BUSY.load(Relaxed) > cores() {
+                if worker > 0 && self.gives_way && BUSY.load(Relaxed) as u32 as usize > cores() {
                     return;
                 }
                 if index > first_failure.load(Relaxed) {
@@ -97,7 +122,9 @@ impl Crew {
 
 impl Drop for Crew {
     fn drop(&mut self) {
-        BUSY.fetch_sub(self.size, Relaxed);
+        if self.counted > 0 {
+            add_busy(-self.counted);
+        }
     }
 }
 

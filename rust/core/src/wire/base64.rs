@@ -60,6 +60,14 @@ impl Text<'_> {
 
     /// Fills `out` from byte `offset` of the decoded text. The range must be within its length.
     pub fn read(self, offset: usize, out: &mut [u8]) -> Result<()> {
+        if let Some(decoded) = self.memory.decoded_at(self.start + offset / 3 * 4)
+            && decoded.prefix == self.start
+            && decoded.bytes().start <= offset
+            && offset + out.len() <= decoded.bytes().end
+        {
+            decoded.restore(offset, out);
+            return Ok(());
+        }
         let (head, rest) = out.split_at_mut(out.len().min((3 - offset % 3) % 3));
         let (middle, tail) = rest.split_at_mut(rest.len() / 3 * 3);
         self.read_within_group(offset, head)?;

@@ -1,5 +1,9 @@
 //! Input bytes, which someone else may be writing.
 
+use std::ops::Range;
+
+use super::decoded::Decoded;
+
 /// Bytes to read. Unless they are [`stable`](Self::stable), each block is copied before it is looked
 /// at, so a concurrent write can change the result but cannot get between a check and a use.
 pub trait Memory: Send + Sync {
@@ -15,6 +19,14 @@ pub trait Memory: Send + Sync {
     fn address(&self) -> Option<*const u8> {
         self.stable().map(<[u8]>::as_ptr)
     }
+
+    /// For base64 that was decoded as it arrived: the ids that the characters at this offset became.
+    fn decoded_at(&self, _offset: usize) -> Option<&Decoded> {
+        None
+    }
+
+    /// Is told that these bytes have been decoded, and so hold nothing but base64.
+    fn note_valid(&self, _range: Range<usize>) {}
 }
 
 impl<T: bytemuck::Pod + Send + Sync> Memory for Vec<T> {

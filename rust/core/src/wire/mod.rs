@@ -1,6 +1,7 @@
 //! How servers spell routing, and the one description that every spelling becomes.
 
 pub(crate) mod base64;
+pub(crate) mod decoded;
 mod forms;
 pub mod json;
 mod lists;
@@ -8,6 +9,7 @@ pub(crate) mod memory;
 pub(crate) mod nemo;
 pub(crate) mod npy;
 pub(crate) mod source;
+pub(crate) mod stated;
 
 pub use forms::{Envelope, object, raw, text};
 pub use lists::ListRows;

@@ -16,6 +16,13 @@ pub fn prefix(shape: Shape, id_type: IdType) -> String {
 
 /// `head` is a copy of the start of `memory`.
 pub fn recognise(field: &str, head: &[u8], memory: Arc<dyn Memory>) -> Result<Source> {
+    let (shape, id_type, prefix) = read_prefix(head)?;
+    Source::new(field, Form::Nemo, shape, id_type, memory, Encoding::Base64 { prefix, header: 0 })?
+        .placed(None, shape.rows().min(1))
+}
+
+/// The shape and type that the prefix states, and how many characters it takes.
+pub fn read_prefix(head: &[u8]) -> Result<(Shape, IdType, usize)> {
     let parts: Vec<_> = head.splitn(4, |&byte| byte == b':').collect();
     let (dtype, dims, text) = match parts[..] {
         [tag, dtype, dims, text] if tag == TAG.as_bytes() => (dtype, dims, text),
@@ -24,10 +31,7 @@ pub fn recognise(field: &str, head: &[u8], memory: Arc<dyn Memory>) -> Result<So
     let Some(dims) = dims.split(|&byte| byte == b'x').map(decimal).collect::<Option<Vec<_>>>() else {
         fail!(Format, "shape must be <T>x<L>x<K>, got {}", crate::model::error::quoted(dims));
     };
-    let shape = Shape::from_dims(&dims)?;
-    let encoding = Encoding::Base64 { prefix: head.len() - text.len(), header: 0 };
-    Source::new(field, Form::Nemo, shape, IdType::parse(dtype, ID_TYPES)?, memory, encoding)?
-        .placed(None, shape.rows().min(1))
+    Ok((Shape::from_dims(&dims)?, IdType::parse(dtype, ID_TYPES)?, head.len() - text.len()))
 }
 
 fn decimal(digits: &[u8]) -> Option<usize> {

@@ -21,7 +21,13 @@ pub fn header(shape: Shape, id_type: IdType) -> Vec<u8> {
 }
 
 pub fn recognise(field: &str, memory: Arc<dyn Memory>) -> Result<Source> {
-    let text = Text { memory: &*memory, start: 0 };
+    let (shape, id_type, header) = read_header(&*memory)?;
+    Source::new(field, Form::Vllm, shape, id_type, memory, Encoding::Base64 { prefix: 0, header })
+}
+
+/// The shape and type that the header states, and how many bytes it takes.
+pub fn read_header(memory: &dyn Memory) -> Result<(Shape, IdType, usize)> {
+    let text = Text { memory, start: 0 };
     let bytes = text.decoded_len()?;
     let read = |offset: usize, out: &mut [u8]| match offset + out.len() {
         end if end > bytes => Err(error!(Format, "the .npy header is cut off after {bytes} bytes")),
@@ -40,8 +46,7 @@ pub fn recognise(field: &str, memory: Arc<dyn Memory>) -> Result<Source> {
     let mut literal = vec![0; length];
     read(offset, &mut literal)?;
     let (shape, id_type) = parse_header(&literal)?;
-    let encoding = Encoding::Base64 { prefix: 0, header: offset + length };
-    Source::new(field, Form::Vllm, shape, id_type, memory, encoding)
+    Ok((shape, id_type, offset + length))
 }
 
 fn parse_header(literal: &[u8]) -> Result<(Shape, IdType)> {

@@ -1,8 +1,10 @@
 //! The one description that every wire form becomes.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::wire::base64::Text;
+use crate::wire::decoded::Decoded;
 use crate::{IdType, Memory, Result, Shape, fail};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,6 +141,21 @@ impl Source {
             Encoding::Base64 { prefix, header } => Text { memory: &*self.memory, start: prefix }
                 .read(header + offset, out)
                 .map_err(|error| error.in_field(&self.field)),
+        }
+    }
+
+    /// The ids, if they were decoded from the first one on as they arrived, and as the type that they have.
+    pub(crate) fn decoded(&self) -> Option<&Decoded> {
+        let Encoding::Base64 { prefix, header } = self.encoding else { return None };
+        let decoded = self.memory.decoded_at(0)?;
+        ((decoded.prefix, decoded.first_byte, decoded.wire) == (prefix, header, self.id_type)).then_some(decoded)
+    }
+
+    /// Tells the memory which of its characters have proved to be base64 by yielding these ids.
+    pub(crate) fn note_decoded(&self, ids: Range<usize>) {
+        if let Encoding::Base64 { prefix, header } = self.encoding {
+            let [start, end] = [ids.start, ids.end].map(|index| header + index * self.id_type.width());
+            self.memory.note_valid(prefix + start.div_ceil(3) * 4..prefix + end / 3 * 4);
         }
     }
 

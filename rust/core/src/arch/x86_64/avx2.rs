@@ -95,6 +95,9 @@ fn decode_widened(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -
 #[inline]
 #[target_feature(enable = "avx2")]
 fn decode_ids<const WIDTH: usize>(text: &[[u8; 64]; WIDTH], faults: &mut __m256i) -> [__m256i; 3] {
+    for line in text {
+        _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().wrapping_add(PREFETCH_DISTANCE).cast());
+    }
     let (left, right) = text.as_flattened().as_chunks::<16>().0.split_at(2 * WIDTH);
     let [a, b, c] = match WIDTH {
         1 => decode_widened(left, right, faults),
@@ -108,8 +111,9 @@ fn decode_ids<const WIDTH: usize>(text: &[[u8; 64]; WIDTH], faults: &mut __m256i
     [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_blend_epi32::<0xf0>(c, a), _mm256_permute2x128_si256::<0x31>(b, c)]
 }
 
+/// Decodes ids that take `WIDTH` bytes on the wire to int16.
 #[target_feature(enable = "avx2")]
-pub fn decode_steps<const WIDTH: usize>(
+pub fn to_int16<const WIDTH: usize>(
     text: &[u8],
     out: &mut [Line],
     bias: u16,
@@ -119,25 +123,72 @@ pub fn decode_steps<const WIDTH: usize>(
     let (mut faults, mut largest) = (_mm256_setzero_si256(), _mm256_setzero_si256());
     let out: &mut [[__m256i; 3]] = bytemuck::cast_slice_mut(out);
     for (text, out) in text.as_chunks::<64>().0.as_chunks::<WIDTH>().0.iter().zip(out) {
-        for line in text {
-            _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().wrapping_add(PREFETCH_DISTANCE).cast());
-        }
         for (slot, ids) in out.iter_mut().zip(decode_ids(text, &mut faults)) {
             let biased = if WIDTH == 1 { ids } else { _mm256_add_epi16(ids, _mm256_set1_epi16(bias as i16)) };
             largest = _mm256_max_epu16(largest, biased);
-            if bypass_cache {
-                // SAFETY: `slot` is 32 aligned bytes that we own, and the fence below comes before any
-                // other access to them.
-                unsafe { _mm256_stream_si256(slot, ids) }
-            } else {
-                *slot = ids;
-            }
+            store(slot, ids, bypass_cache);
         }
     }
+    let excess = _mm256_subs_epu16(largest, _mm256_set1_epi16((highest + bias) as i16));
+    finish(faults, excess, bypass_cache)
+}
+
+/// Decodes ids that take one byte on the wire to uint8.
+#[target_feature(enable = "avx2")]
+pub fn to_bytes(text: &[u8], out: &mut [Line], _bias: u16, highest: u16, bypass_cache: bool) -> bool {
+    let (mut faults, mut largest) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+    let out: &mut [[__m256i; 3]] = bytemuck::cast_slice_mut(out);
+    for (text, out) in text.as_chunks::<64>().0.as_chunks::<2>().0.iter().zip(out) {
+        // 48 two-byte ids are just 96 bytes in their order.
+        for (slot, bytes) in out.iter_mut().zip(decode_ids(text, &mut faults)) {
+            largest = _mm256_max_epu8(largest, bytes);
+            store(slot, bytes, bypass_cache);
+        }
+    }
+    finish(faults, _mm256_subs_epu8(largest, _mm256_set1_epi8(highest as i8)), bypass_cache)
+}
+
+/// Decodes ids that take `WIDTH` bytes on the wire to uint8. Read as unsigned, -1 is above `highest`.
+#[target_feature(enable = "avx2")]
+pub fn narrowed_to_bytes<const WIDTH: usize>(
+    text: &[u8],
+    out: &mut [Line],
+    _bias: u16,
+    highest: u16,
+    bypass_cache: bool,
+) -> bool {
+    let (mut faults, mut largest) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+    let out: &mut [[__m256i; 3]] = bytemuck::cast_slice_mut(out);
+    for ([first, second], out) in text.as_chunks::<64>().0.as_chunks::<WIDTH>().0.as_chunks::<2>().0.iter().zip(out) {
+        let ([a, b, c], [d, e, f]) = (decode_ids(first, &mut faults), decode_ids(second, &mut faults));
+        for (slot, (low, high)) in out.iter_mut().zip([(a, b), (c, d), (e, f)]) {
+            largest = _mm256_max_epu16(largest, _mm256_max_epu16(low, high));
+            // Packing works on each half apart, which leaves the middle quarters swapped.
+            store(slot, _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi16(low, high)), bypass_cache);
+        }
+    }
+    finish(faults, _mm256_subs_epu16(largest, _mm256_set1_epi16(highest as i16)), bypass_cache)
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn store(slot: &mut __m256i, value: __m256i, bypass_cache: bool) {
+    if bypass_cache {
+        // SAFETY: `slot` is 32 aligned bytes that we own. Each kernel ends in `finish`, whose fence comes
+        // before any other access to them.
+        unsafe { _mm256_stream_si256(slot, value) }
+    } else {
+        *slot = value;
+    }
+}
+
+/// Whether no character was at fault and no id in excess of the highest.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn finish(faults: __m256i, excess: __m256i, bypass_cache: bool) -> bool {
     if bypass_cache {
         _mm_sfence();
     }
-    let excess = _mm256_subs_epu16(largest, _mm256_set1_epi16((highest + bias) as i16));
     let wrong = _mm256_or_si256(faults, excess);
     _mm256_testz_si256(wrong, wrong) == 1
 }

@@ -51,8 +51,9 @@ fn decode_lines(text: &[u8; 256], faults: &mut __m512i) -> [__m512i; 3] {
     ]
 }
 
+/// Decodes ids that take `WIDTH` bytes on the wire to int16.
 #[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
-pub fn decode_steps<const WIDTH: usize>(
+pub fn to_int16<const WIDTH: usize>(
     text: &[u8],
     out: &mut [Line],
     bias: u16,
@@ -76,13 +77,7 @@ pub fn decode_steps<const WIDTH: usize>(
                 ),
             };
             largest = _mm512_max_epu16(largest, _mm512_add_epi16(ids, _mm512_set1_epi16(bias as i16)));
-            if bypass_cache {
-                // SAFETY: `line` is 64 aligned bytes that we own, and the fence below comes before any
-                // other access to them.
-                unsafe { _mm512_stream_si512(std::ptr::from_mut(line).cast(), ids) }
-            } else {
-                *line = bytemuck::cast(ids);
-            }
+            store(line, ids, bypass_cache);
         }
     }
     if bypass_cache {
@@ -90,4 +85,32 @@ pub fn decode_steps<const WIDTH: usize>(
     }
     _mm512_movepi8_mask(faults) == 0
         && _mm512_cmpgt_epu16_mask(largest, _mm512_set1_epi16((highest + bias) as i16)) == 0
+}
+
+/// Decodes ids that take one byte on the wire to uint8.
+#[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
+pub fn to_bytes(text: &[u8], out: &mut [Line], _bias: u16, highest: u16, bypass_cache: bool) -> bool {
+    let (mut faults, mut largest) = (_mm512_setzero_si512(), _mm512_setzero_si512());
+    for (text, out) in text.as_chunks::<256>().0.iter().zip(out.as_chunks_mut::<3>().0) {
+        for (line, bytes) in out.iter_mut().zip(decode_lines(text, &mut faults)) {
+            largest = _mm512_max_epu8(largest, bytes);
+            store(line, bytes, bypass_cache);
+        }
+    }
+    if bypass_cache {
+        _mm_sfence();
+    }
+    _mm512_movepi8_mask(faults) == 0 && _mm512_cmpgt_epu8_mask(largest, _mm512_set1_epi8(highest as i8)) == 0
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
+fn store(line: &mut Line, value: __m512i, bypass_cache: bool) {
+    if bypass_cache {
+        // SAFETY: `line` is 64 aligned bytes that we own. Each kernel ends in a fence, which comes before
+        // any other access to them.
+        unsafe { _mm512_stream_si512(std::ptr::from_mut(line).cast(), value) }
+    } else {
+        *line = bytemuck::cast(value);
+    }
 }

@@ -1,16 +1,22 @@
 //! Walks a JSON body with jiter, stepping over routing text instead of reading it.
 
+mod cursor;
+mod fault;
+mod guess;
 mod places;
 mod strings;
 mod walk;
 
 use std::ops::Range;
 
-use jiter::{JiterError, JiterErrorType, JsonErrorType};
+pub use fault::Fault;
+pub(crate) use fault::too_deep;
+pub use guess::GuessedText;
 pub use places::Place;
+pub(crate) use strings::{stop, unescape};
 pub use walk::parse;
 
-use crate::{Error, Source, error};
+use crate::Source;
 
 /// The same limit as jiter's own.
 pub const MAX_DEPTH: usize = 200;
@@ -20,6 +26,10 @@ pub enum Detail {
     Everything,
     /// Counts token ids, skips logprobs and reads nested lists of routing straight to int16.
     RoutingOnly,
+    /// The same, but the end of long routing text is guessed: see [`GuessedText`].
+    RoutingByGuess,
+    /// As `RoutingOnly`, but token ids are read.
+    RoutingAndTokens,
 }
 
 pub enum Leaf<'a> {
@@ -32,10 +42,13 @@ pub enum Leaf<'a> {
     Str(&'a str),
     /// Routing text, as a range of the body.
     Text(Range<usize>),
+    /// The same, if the guess of where it ends proves right.
+    GuessedText(Range<usize>),
     /// Routing text that had escapes, without them.
     UnescapedText(&'a str),
     /// The length of a list of token ids.
     Count(usize),
+    TokenIds(Vec<i32>),
     Rows(Source),
 }
 
@@ -57,43 +70,5 @@ pub trait Builder {
     /// Runs long work that makes no values, so that the caller can release a lock around it.
     fn unlocked<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         work()
-    }
-}
-
-#[derive(Debug)]
-pub enum Fault {
-    /// A string that a Rust `str` cannot hold, such as a lone surrogate. The body may still be JSON.
-    NotUnicode,
-    Refused(Error),
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Refused(error)
-    }
-}
-
-impl Fault {
-    /// `base` is the offset in the body of the slice that jiter was given.
-    fn from_jiter(error: &JiterError, base: usize) -> Self {
-        use JsonErrorType as Json;
-        let (kind, offset) = (&error.error_type, base + error.index);
-        match kind {
-            JiterErrorType::JsonError(
-                Json::LoneLeadingSurrogateInHexEscape | Json::UnexpectedEndOfHexEscape | Json::InvalidUnicodeCodePoint,
-            ) => Self::NotUnicode,
-            JiterErrorType::JsonError(
-                Json::EofWhileParsingList
-                | Json::EofWhileParsingObject
-                | Json::EofWhileParsingString
-                | Json::EofWhileParsingValue,
-            ) => error!(Format, "the body is cut off: its JSON ends early, after {offset} bytes").into(),
-            JiterErrorType::JsonError(Json::RecursionLimitExceeded) => Self::too_deep(),
-            _ => error!(Format, "the body is not valid JSON: {kind} at byte {offset}").into(),
-        }
-    }
-
-    fn too_deep() -> Self {
-        error!(Limit, "the body nests deeper than the limit of {MAX_DEPTH} levels").into()
     }
 }

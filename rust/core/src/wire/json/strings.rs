@@ -15,7 +15,12 @@ pub fn near_stop(text: &[u8]) -> Option<usize> {
     memchr2(b'"', b'\\', &text[..text.len().min(LARGE_WORK)])
 }
 
-/// The offset of the first quote or backslash, once [`near_stop`] has found none.
+/// The offset of the first quote or backslash.
+pub fn stop(text: &[u8], threads: Option<usize>) -> Option<usize> {
+    near_stop(text).or_else(|| far_stop(text, threads))
+}
+
+/// As [`stop`], once [`near_stop`] has found none.
 pub fn far_stop(text: &[u8], threads: Option<usize>) -> Option<usize> {
     let rest = text.len().min(LARGE_WORK)..text.len();
     // A find counts as a failed task: the earliest wins, and later tasks are skipped.

@@ -1,11 +1,16 @@
-//! The walk itself. jiter keeps no state but its offset, so a fresh one can take over anywhere.
+//! The walk itself.
 
-use jiter::{Jiter, JiterResult, NumberAny, NumberInt, Peek};
+use jiter::{Jiter, NumberAny, NumberInt, Peek};
 
+use super::cursor::Cursor;
+use super::guess::guess_end;
 use super::strings::{far_stop, near_stop, unescape};
-use super::{Builder, Detail, Fault, Leaf, MAX_DEPTH, Place};
-use crate::wire::ListRows;
-use crate::{LARGE_WORK, Source};
+use super::{Builder, Detail, Fault, Leaf, MAX_DEPTH, Place, too_deep};
+use crate::LARGE_WORK;
+use crate::wire::stated::Stated;
+
+/// A shorter list of token ids is as cheap to build in full.
+const LONG_LIST: usize = 32;
 
 pub fn parse<B: Builder>(
     body: &[u8],
@@ -13,92 +18,11 @@ pub fn parse<B: Builder>(
     detail: Detail,
     threads: Option<usize>,
 ) -> Result<B::Value, B::Error> {
-    let mut walk = Walk { cursor: Cursor::at(body, 0), builder, detail, threads };
+    let mut walk = Walk { cursor: Cursor::at(body, 0), builder, detail, threads, object_start: 0 };
     let peek = walk.cursor.step(Jiter::peek)?;
     let value = walk.value(peek, Place::Holder, 0)?;
     walk.cursor.step(Jiter::finish)?;
     Ok(value)
-}
-
-struct Cursor<'a> {
-    body: &'a [u8],
-    /// Where in the body jiter's slice begins.
-    base: usize,
-    jiter: Jiter<'a>,
-}
-
-impl<'a> Cursor<'a> {
-    fn at(body: &'a [u8], base: usize) -> Self {
-        Self { body, base, jiter: Jiter::new(&body[base..]).with_allow_inf_nan() }
-    }
-
-    fn offset(&self) -> usize {
-        self.base + self.jiter.current_index()
-    }
-
-    fn seek(&mut self, offset: usize) {
-        *self = Self::at(self.body, offset);
-    }
-
-    fn step<'s, T>(&'s mut self, step: impl FnOnce(&'s mut Jiter<'a>) -> JiterResult<T>) -> Result<T, Fault> {
-        let base = self.base;
-        step(&mut self.jiter).map_err(|error| Fault::from_jiter(&error, base))
-    }
-
-    /// Whether the list that begins here has a list as its first item.
-    fn is_at_nested_list(&self) -> bool {
-        self.body[self.offset() + 1..].trim_ascii_start().starts_with(b"[")
-    }
-
-    /// Steps over logprobs and gives true, or stays before them if they may hold routing.
-    fn skip_logprobs(&mut self, peek: Peek) -> Result<bool, Fault> {
-        let start = self.offset();
-        self.step(|jiter| jiter.known_skip(peek))?;
-        let is_needed = Place::may_hold_routing(&self.body[start..self.offset()]);
-        if is_needed {
-            self.seek(start);
-        }
-        Ok(!is_needed)
-    }
-
-    fn count_items(&mut self) -> Result<usize, Fault> {
-        let (mut count, mut next) = (0, self.step(Jiter::known_array)?);
-        while let Some(peek) = next {
-            self.step(|jiter| jiter.known_skip(peek))?;
-            count += 1;
-            next = self.step(Jiter::array_step)?;
-        }
-        Ok(count)
-    }
-
-    /// Reads well-formed nested lists of ids. Anything else is left for the general walk.
-    fn nested_ids(&mut self) -> Option<Source> {
-        let mut rows = ListRows::default();
-        each_item(&mut self.jiter, Peek::Array, |jiter, peek| {
-            each_item(jiter, peek, |jiter, peek| {
-                each_item(jiter, peek, |jiter, peek| {
-                    let NumberInt::Int(id) = jiter.known_int(peek).ok()?;
-                    rows.push(id).ok()
-                })?;
-                rows.end_layer().ok()
-            })?;
-            rows.end_row().ok()
-        })?;
-        rows.finish("", None).ok()
-    }
-}
-
-fn each_item<'a>(
-    jiter: &mut Jiter<'a>,
-    peek: Peek,
-    mut visit: impl FnMut(&mut Jiter<'a>, Peek) -> Option<()>,
-) -> Option<()> {
-    let mut next = (peek == Peek::Array).then(|| jiter.known_array().ok())??;
-    while let Some(peek) = next {
-        visit(jiter, peek)?;
-        next = jiter.array_step().ok()?;
-    }
-    Some(())
 }
 
 struct Walk<'a, B> {
@@ -106,17 +30,19 @@ struct Walk<'a, B> {
     builder: &'a mut B,
     detail: Detail,
     threads: Option<usize>,
+    /// The offset of the innermost open object.
+    object_start: usize,
 }
 
 impl<'a, B: Builder> Walk<'a, B> {
     fn value(&mut self, peek: Peek, place: Place, depth: usize) -> Result<B::Value, B::Error> {
-        if self.detail == Detail::RoutingOnly
+        if self.detail != Detail::Everything
             && let Some(leaf) = self.shortcut(peek, place)?
         {
             return self.builder.leaf(leaf);
         }
         let leaf = match peek {
-            Peek::Array | Peek::Object if depth == MAX_DEPTH => return Err(Fault::too_deep().into()),
+            Peek::Array | Peek::Object if depth == MAX_DEPTH => return Err(Fault::from(too_deep()).into()),
             Peek::Array => return self.list(place, depth + 1),
             Peek::Object => return self.object(place, depth + 1),
             Peek::String => return self.string(place),
@@ -129,6 +55,14 @@ impl<'a, B: Builder> Walk<'a, B> {
 
     fn shortcut(&mut self, peek: Peek, place: Place) -> Result<Option<Leaf<'a>>, Fault> {
         Ok(match (place, peek) {
+            (Place::TokenIds, Peek::Array) if self.detail == Detail::RoutingAndTokens => {
+                let start = self.cursor.offset();
+                let ids = self.cursor.token_ids().filter(|ids| ids.len() >= LONG_LIST);
+                if ids.is_none() {
+                    self.cursor.seek(start);
+                }
+                ids.map(Leaf::TokenIds)
+            }
             (Place::TokenIds, Peek::Array) if !self.cursor.is_at_nested_list() => {
                 Some(Leaf::Count(self.cursor.count_items()?))
             }
@@ -139,6 +73,9 @@ impl<'a, B: Builder> Walk<'a, B> {
                 let start = self.cursor.offset();
                 let rows = self.long(Cursor::nested_ids);
                 if rows.is_none() {
+                    // If they are not even JSON, that is found here, before a value is made for each id.
+                    self.cursor.seek(start);
+                    self.long(|cursor| cursor.step(|jiter| jiter.known_skip(peek)))?;
                     self.cursor.seek(start);
                 }
                 rows.map(Leaf::Rows)
@@ -174,14 +111,25 @@ impl<'a, B: Builder> Walk<'a, B> {
         let (body, start, threads) = (self.cursor.body, self.cursor.offset() + 1, self.threads);
         if place.holds_text() {
             let rest = &body[start..];
+            let stated = || match place {
+                Place::Data => Stated::by_object(&body[self.object_start..start]),
+                _ => Stated::by_text(rest),
+            };
+            if self.detail == Detail::RoutingByGuess
+                && let Some(length) = guess_end(rest, stated)
+            {
+                self.cursor.seek(start + length + 1);
+                return self.builder.leaf(Leaf::GuessedText(start..start + length));
+            }
             let stop = near_stop(rest).or_else(|| self.builder.unlocked(|| far_stop(rest, threads)));
             if let Some(length) = stop.filter(|&stop| rest[stop] == b'"') {
                 self.cursor.seek(start + length + 1);
                 return self.builder.leaf(Leaf::Text(start..start + length));
             }
+            let text = self.long(|cursor| unescape(body, cursor.step(Jiter::known_bytes)?))?;
+            return self.builder.leaf(Leaf::UnescapedText(&text));
         }
-        let text = unescape(body, self.cursor.step(Jiter::known_bytes)?)?;
-        self.builder.leaf(if place.holds_text() { Leaf::UnescapedText(&text) } else { Leaf::Str(&text) })
+        self.builder.leaf(Leaf::Str(&unescape(body, self.cursor.step(Jiter::known_bytes)?)?))
     }
 
     fn list(&mut self, place: Place, depth: usize) -> Result<B::Value, B::Error> {
@@ -196,12 +144,13 @@ impl<'a, B: Builder> Walk<'a, B> {
     }
 
     fn object(&mut self, place: Place, depth: usize) -> Result<B::Value, B::Error> {
-        let body = self.cursor.body;
+        let (body, start) = (self.cursor.body, self.cursor.offset());
         let mut object = self.builder.new_object()?;
         let mut next = self.cursor.step(Jiter::next_object_bytes)?;
         while let Some(key) = next {
             let key = unescape(body, key)?;
             let peek = self.cursor.step(Jiter::peek)?;
+            self.object_start = start;
             let value = self.value(peek, place.member(&key), depth)?;
             self.builder.insert(&mut object, &key, value)?;
             next = self.cursor.step(Jiter::next_key_bytes)?;

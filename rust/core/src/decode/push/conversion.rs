@@ -1,0 +1,127 @@
+//! Decodes one stretch of arriving base64 into growing storage.
+
+use crate::arch::{Kernel, STEP_CHARS, STEP_IDS, convert, decode_base64};
+use crate::model::ids::{Id, MISSING, with_id_type};
+use crate::runtime::storage::BEYOND_CACHE;
+use crate::runtime::threads::{Crew, TASK_BYTES};
+use crate::wire::base64::BLOCK_BYTES;
+use crate::wire::decoded::Decoded;
+use crate::{IdType, Result, Storage};
+
+/// A size that the input only claims is believed up to here. Past it, storage grows as the ids come.
+const MOST_CLAIMED: usize = 64 << 20;
+const BLOCK_CHARS: usize = BLOCK_BYTES / 3 * 4;
+
+#[derive(Clone, Copy)]
+pub struct Types {
+    pub wire: IdType,
+    pub stored: IdType,
+    pub highest: i16,
+}
+
+impl Types {
+    /// For text whose id type is not known yet, or whose ids are out of range: the wire's bytes as they are.
+    pub const BYTES: Self = Self { wire: IdType::U8, stored: IdType::U8, highest: u8::MAX as i16 };
+
+    /// Decodes up to a block of text, drops `skipped` bytes, and stores the whole ids that follow. Gives
+    /// their number, or `None` if the text is not base64 or an id is out of range.
+    fn decode_block(self, text: &[u8], skipped: usize, out: &mut [u8]) -> Option<usize> {
+        let mut scratch = [0u64; BLOCK_BYTES / 8 + 1];
+        // Shifted so that the first id is aligned.
+        let bytes = &mut bytemuck::cast_slice_mut::<_, u8>(&mut scratch)[skipped.wrapping_neg() % 8..];
+        let count = decode_base64(text, bytes).ok()?.checked_sub(skipped)? / self.wire.width();
+        let bytes = &bytes[skipped..][..count * self.wire.width()];
+        let is_valid = with_id_type!(self.wire, W => match self.stored {
+            IdType::U8 => self.store::<W, u8>(bytes, out),
+            _ => self.store::<W, i16>(bytes, out),
+        });
+        is_valid.then_some(count)
+    }
+
+    fn store<W: Id, S: Id>(self, bytes: &[u8], out: &mut [u8]) -> bool {
+        if bytes.is_empty() {
+            return true;
+        }
+        let (low, high) = convert::<W, S>(bytemuck::cast_slice(bytes), bytemuck::cast_slice_mut(out));
+        low.into() >= S::MIN.into().max(MISSING.into()) && high.into() <= S::MAX.into().min(self.highest.into())
+    }
+}
+
+pub struct Conversion {
+    pub types: Types,
+    kernel: Option<Kernel>,
+    storage: Storage,
+    count: usize,
+}
+
+impl Conversion {
+    pub fn new(types: Types, expected_ids: Option<usize>) -> Result<Self> {
+        let storage = match expected_ids.map(|ids| ids.saturating_mul(types.stored.width())) {
+            Some(size @ ..=MOST_CLAIMED) => Storage::new(size),
+            Some(_) => Storage::resizable(MOST_CLAIMED),
+            None => Storage::resizable(0),
+        };
+        // A claim that cannot be met may be false, so it must not fail the read.
+        let storage = storage.or_else(|_| Storage::resizable(0))?;
+        Ok(Self { types, kernel: Kernel::detect(types.wire, types.stored), storage, count: 0 })
+    }
+
+    /// Characters in one step, the unit that [`Self::decode_steps`] takes.
+    pub fn step_chars(&self) -> usize {
+        STEP_CHARS * self.types.wire.width()
+    }
+
+    fn room_for(&mut self, ids: usize) -> Result<&mut [u8]> {
+        let width = self.types.stored.width();
+        let (used, needed, size) = (self.count * width, (self.count + ids) * width, self.storage.bytes().len());
+        if needed > size {
+            self.storage.resize(needed.max(2 * size), used).or_else(|_| self.storage.resize(needed, used))?;
+        }
+        Ok(&mut self.storage.bytes_mut()[used..needed])
+    }
+
+    /// Decodes the short text before the first step or after the last. False, with nothing added, at a fault.
+    pub fn decode_edge(&mut self, text: &[u8], skipped: usize) -> Result<bool> {
+        let (types, bytes) = (self.types, (text.len() / 4 * 3).saturating_sub(skipped));
+        let count = types.decode_block(text, skipped, self.room_for(bytes / types.wire.width())?);
+        self.count += count.unwrap_or(0);
+        Ok(count.is_some())
+    }
+
+    /// Decodes whole steps, and says how many characters that took: all of them, unless there was a fault.
+    pub fn decode_steps(&mut self, text: &[u8], threads: Option<usize>) -> Result<usize> {
+        let Self { types, kernel, .. } = *self;
+        let (step_chars, step_bytes) = (self.step_chars(), STEP_IDS * types.stored.width());
+        let bypass_cache = self.storage.bytes().len() >= BEYOND_CACHE;
+        let out = self.room_for(text.len() / step_chars * STEP_IDS)?;
+        let (crew, task_steps) = (Crew::new(threads, text.len() + out.len()), TASK_BYTES / step_chars);
+        let tasks = text.chunks(task_steps * step_chars).zip(out.chunks_mut(task_steps * step_bytes)).enumerate();
+        let first_fault = crew.run(tasks, |(task, (text, out))| {
+            if kernel.is_some_and(|kernel| kernel.decode(text, out, types.highest, bypass_cache)) {
+                return Ok(());
+            }
+            let block_steps = BLOCK_CHARS / step_chars;
+            let blocks = text.chunks(BLOCK_CHARS).zip(out.chunks_mut(block_steps * step_bytes));
+            for (block, (text, out)) in blocks.enumerate() {
+                // Padding before the end would make the count fall short.
+                if types.decode_block(text, 0, out) != Some(text.len() / step_chars * STEP_IDS) {
+                    return Err(task * task_steps + block * block_steps);
+                }
+            }
+            Ok(())
+        });
+        let steps = first_fault.err().unwrap_or(text.len() / step_chars);
+        self.count += steps * STEP_IDS;
+        Ok(steps * step_chars)
+    }
+
+    /// `row_ids` is the size of a row, if it is known. Whole rows get a row of zeros after them.
+    pub fn finish(mut self, prefix: usize, first_byte: usize, row_ids: Option<usize>) -> Result<Decoded> {
+        let Self { types: Types { wire, stored, highest }, count, .. } = self;
+        let spare = row_ids.filter(|&ids| count > 0 && count.is_multiple_of(ids)).unwrap_or(0);
+        self.room_for(spare)?.fill(0);
+        let size = (count + spare) * stored.width();
+        self.storage.resize(size, size)?;
+        Ok(Decoded { prefix, first_byte, wire, stored, count, highest, ids: self.storage.into() })
+    }
+}

@@ -1,0 +1,81 @@
+//! Reads a reply in pieces, cut at any byte, and decodes its routing text as it arrives.
+//!
+//! Each JSON document comes out as a [`Document`]: its text with the routing cut out, and one
+//! [`Memory`](crate::Memory) for each cut. Such a memory holds decoded ids, but answers as the text
+//! would. So the parser, the recognisers and the checks are those of a whole body, and so are their errors.
+
+mod arrived;
+mod conversion;
+mod events;
+mod intake;
+mod scanner;
+
+use events::Events;
+pub use scanner::Document;
+use scanner::Scanner;
+
+use crate::model::fallible::try_extend;
+use crate::{Options, Result};
+
+/// What a piece completed.
+pub enum Item {
+    /// The whole body: JSON, or something that is neither JSON nor a stream.
+    Body(Document),
+    /// A server-sent event, with its name if it has one.
+    Event(Vec<u8>, Document),
+}
+
+/// What every text of one body is decoded with.
+struct Context {
+    options: Options,
+    /// How many bytes the body is said to have left. It only sizes allocations.
+    left: Option<usize>,
+}
+
+enum Framing {
+    /// Nothing but this white space has come.
+    Unknown(Vec<u8>),
+    Json(Scanner),
+    Events(Events),
+}
+
+pub struct BodyReader {
+    context: Context,
+    framing: Framing,
+}
+
+impl BodyReader {
+    /// The body must be UTF-8.
+    pub fn new(options: Options, size_hint: Option<usize>) -> Self {
+        Self { context: Context { options, left: size_hint }, framing: Framing::Unknown(Vec::new()) }
+    }
+
+    /// After an error, the reader is of no further use.
+    pub fn feed(&mut self, piece: &[u8], done: &mut Vec<Item>) -> Result<()> {
+        match &mut self.framing {
+            Framing::Json(scanner) => scanner.feed(piece, &self.context)?,
+            Framing::Events(events) => events.feed(piece, &self.context, done)?,
+            Framing::Unknown(space) => {
+                let Some(first) = piece.trim_ascii_start().first() else { return try_extend(space, piece) };
+                let space = std::mem::take(space);
+                self.framing = match first {
+                    b'{' | b'[' => Framing::Json(Scanner::default()),
+                    _ => Framing::Events(Events::default()),
+                };
+                self.feed(&space, done)?;
+                return self.feed(piece, done);
+            }
+        }
+        self.context.left = self.context.left.and_then(|left| left.checked_sub(piece.len()));
+        Ok(())
+    }
+
+    pub fn finish(self, done: &mut Vec<Item>) -> Result<()> {
+        match self.framing {
+            Framing::Unknown(_) => done.push(Item::Body(Document::default())),
+            Framing::Json(scanner) => done.push(Item::Body(scanner.finish()?)),
+            Framing::Events(events) => events.finish(&self.context, done)?,
+        }
+        Ok(())
+    }
+}

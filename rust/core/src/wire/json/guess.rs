@@ -1,0 +1,86 @@
+//! Guesses where long routing text ends, so that a body is read once and not twice.
+//!
+//! Searching for the closing quote would take about as long as decoding. But decoding proves that the text
+//! holds no quote, so a guess costs nothing to confirm. Whatever was not decoded is searched afterwards, and
+//! if a guess proves wrong, the caller parses the body again without guessing.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::strings::{near_stop, stop};
+use crate::Memory;
+use crate::wire::stated::Stated;
+
+/// Text that states no length is probed this far apart. Shorter text is simply searched.
+const STRIDE: usize = 32 << 10;
+const PROBE: usize = 32;
+
+/// The offset of the quote that probably ends the long text that `rest` begins with.
+pub fn guess_end(rest: &[u8], stated: impl FnOnce() -> Option<Stated>) -> Option<usize> {
+    let is_base64 = |char: &u8| char.is_ascii_alphanumeric() | (*char == b'+') | (*char == b'/');
+    let probes_as_text =
+        |offset: &usize| rest.get(*offset..offset + PROBE).is_some_and(|probe| probe.iter().all(is_base64));
+    if !probes_as_text(&STRIDE) || near_stop(&rest[..STRIDE / 8]).is_some() {
+        return None;
+    }
+    let end = match stated() {
+        Some(stated) => stated.chars(),
+        None => {
+            let last = (STRIDE..).step_by(STRIDE).take_while(probes_as_text).last()?;
+            last + near_stop(&rest[last..])?
+        }
+    };
+    (rest.get(end) == Some(&b'"')).then_some(end)
+}
+
+/// A range of a body that is taken for one routing text.
+pub struct GuessedText {
+    body: Arc<dyn Memory>,
+    range: Range<usize>,
+    /// The start and end of what has been decoded.
+    valid: [AtomicUsize; 2],
+}
+
+impl GuessedText {
+    /// `body` must be stable.
+    pub fn new(body: Arc<dyn Memory>, range: Range<usize>) -> Self {
+        Self { body, range, valid: Default::default() }
+    }
+
+    fn text(&self) -> &[u8] {
+        &self.body.stable().expect("only a stable body is parsed")[self.range.clone()]
+    }
+
+    /// How much [`Self::is_right`] has to search.
+    pub fn unconfirmed(&self) -> usize {
+        self.size() - (self.valid[1].load(Relaxed) - self.valid[0].load(Relaxed))
+    }
+
+    pub fn is_right(&self, threads: Option<usize>) -> bool {
+        let (text, [start, end]) = (self.text(), self.valid.each_ref().map(|offset| offset.load(Relaxed)));
+        stop(&text[..start], threads).is_none() && stop(&text[end..], threads).is_none()
+    }
+}
+
+impl Memory for GuessedText {
+    fn size(&self) -> usize {
+        self.range.len()
+    }
+
+    fn stable(&self) -> Option<&[u8]> {
+        Some(self.text())
+    }
+
+    fn copy_to(&self, offset: usize, out: &mut [u8]) {
+        out.copy_from_slice(&self.text()[offset..offset + out.len()]);
+    }
+
+    fn note_valid(&self, range: Range<usize>) {
+        if !range.is_empty() {
+            self.valid[0].store(range.start, Relaxed);
+            self.valid[1].store(range.end, Relaxed);
+        }
+    }
+}
