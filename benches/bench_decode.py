@@ -6,15 +6,14 @@ from functools import partial
 
 import jiter
 import numpy as np
-import orjson
 import pytest
 
 import peers
 import workload
-from routed_experts import from_response, loads
+from routed_experts import from_response, loads, read
 from workload import FORMS, LAYOUT
 
-SIZES = (512, 8_192, 32_768, 131_072)
+SIZES = (512, 2_048, 8_192, 32_768, 131_072)
 
 
 def ours(reply, **options):
@@ -23,58 +22,83 @@ def ours(reply, **options):
 
 def race_for(race, reply, contender, rivals, **settings):
     expected = reply.expected
-    settings.setdefault("rounds", 101 if reply.tokens <= 512 else 21 if reply.tokens <= 32_768 else 7)
+    settings.setdefault("rounds", 101 if reply.tokens <= 2_048 else 21 if reply.tokens <= 32_768 else 7)
     # Caches and vector units take about 0.2 ms to warm, so a short call's time would depend on who ran before it.
-    settings.setdefault("lead_in", 8 if reply.tokens <= 512 else 0)
+    settings.setdefault("lead_in", 8 if reply.tokens <= 2_048 else 0)
     race(contender, rivals, is_right=lambda got: np.array_equal(got, expected), nbytes=expected.nbytes, **settings)
 
 
-@pytest.mark.parametrize("tokens", SIZES)
-@pytest.mark.parametrize("form", FORMS)
-def test_parsed(race, form, tokens):
-    reply = workload.reply(form, tokens)
-    rivals = {
-        "pybase64": partial(peers.pybase64_numpy, form, reply.parsed),
-        "stdlib": partial(peers.standard_library, form, reply.parsed),
-        "copy": reply.expected.copy,
+def body_peers(reply):
+    return {
+        "find": partial(peers.find_and_decode, reply.form, reply.body),
+        "jiter": lambda: peers.pybase64_numpy(reply.form, jiter.from_json(reply.body)),
     }
-    race_for(race, reply, ours(reply.parsed), rivals)
 
 
 @pytest.mark.parametrize("tokens", SIZES)
 @pytest.mark.parametrize("form", FORMS)
 def test_body(race, form, tokens):
     reply = workload.reply(form, tokens)
-    parsers = {"jiter": jiter.from_json, "orjson": orjson.loads, "json": json.loads}
+    race_for(race, reply, ours(reply.body), body_peers(reply) | {"threads=1": ours(reply.body, threads=1)})
+
+
+@pytest.mark.parametrize("tokens", SIZES)
+@pytest.mark.parametrize("form", FORMS)
+def test_against_today(race, form, tokens):
+    """A race of its own, because this peer's garbage would empty the caches under the others."""
+    reply = workload.reply(form, tokens)
+    race_for(race, reply, ours(reply.body), {"today": partial(peers.frameworks_today, form, reply.body)}, rounds=5)
+
+
+@pytest.mark.parametrize("tokens", [2_048, 32_768])
+@pytest.mark.parametrize("form", FORMS)
+def test_parsed(race, form, tokens):
+    reply = workload.reply(form, tokens)
+    texts = [memoryview(text.encode()) for text in reply.texts]  # spares the peer a copy for each block
     rivals = {
-        name: lambda parse=parse: peers.pybase64_numpy(form, parse(reply.body)) for name, parse in parsers.items()
+        "blocks": partial(peers.decode_in_blocks, form, texts),
+        "whole": partial(peers.pybase64_numpy, form, reply.parsed),
     }
-    race_for(race, reply, ours(reply.body), rivals)
+    race_for(race, reply, ours(reply.parsed), rivals)
 
 
+@pytest.mark.parametrize("tokens", [2_048, 32_768])
 @pytest.mark.parametrize("form", FORMS)
-def test_512_tokens_in_turn(race, form):
-    reply = workload.reply(form, 512)
-    race_for(
-        race, reply, ours(reply.parsed), {"pybase64": partial(peers.pybase64_numpy, form, reply.parsed)}, lead_in=0
-    )
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_one_thread(race, form):
-    reply = workload.reply(form, 32_768)
-    race_for(
-        race, reply, ours(reply.parsed, threads=1), {"pybase64": partial(peers.pybase64_numpy, form, reply.parsed)}
-    )
+def test_uint8(race, form, tokens):
+    reply = workload.reply(form, tokens)
+    race_for(race, reply, ours(reply.body, dtype="uint8"), {"int16": ours(reply.body)})
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_results_kept(race, form):
     reply = workload.reply(form, 32_768)
-    rivals = {"pybase64": partial(peers.pybase64_numpy, form, reply.parsed), "copy": reply.expected.copy}
     # A virtual machine is several times slower on memory that it has not touched lately.
-    np.ones(80 * reply.expected.nbytes, np.uint8)
-    race_for(race, reply, ours(reply.parsed), rivals, keep=True)
+    np.ones(60 * reply.expected.nbytes, np.uint8)
+    race_for(race, reply, ours(reply.body), {"find": body_peers(reply)["find"]}, keep=True)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_read(race, form):
+    reply = workload.reply(form, 32_768)
+    race_for(race, reply, lambda: read(reply.body, layout=LAYOUT).routing(), {"find": body_peers(reply)["find"]})
+
+
+def test_256_choices(race):
+    reply = workload.reply("vllm", 512)
+    choice = reply.parsed["choices"][0]
+    body = workload.compact({**reply.parsed, "choices": [{**choice, "index": index} for index in range(256)]})
+
+    def read_once():
+        whole = read(body, layout=LAYOUT)
+        return [whole.routing(index) for index in whole.choices]
+
+    race(
+        read_once,
+        {"from_response for each": lambda: [ours(body, choice=index)() for index in range(256)]},
+        is_right=lambda got: len(got) == 256 and all(np.array_equal(one, reply.expected) for one in got),
+        nbytes=256 * reply.expected.nbytes,
+        rounds=3,
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -121,7 +145,7 @@ def test_loads_with_logprobs(race):
     choice = parsed["choices"][0]
     entries = [{"token_id": token, "logprob": -token / 7001, "rank": 1} for token in choice["token_ids"]]
     choice["logprobs"] = {"content": [{**entry, "top_logprobs": [entry]} for entry in entries]}
-    body = json.dumps(parsed, separators=(",", ":")).encode()
+    body = workload.compact(parsed)
     race(
         partial(loads, body),
         {"jiter": partial(jiter.from_json, body), "json": partial(json.loads, body)},

@@ -17,12 +17,16 @@ def resident_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def reset_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident_bytes("VmRSS")
+
+
 def peak_over_result(form, tokens, given):
     from_response(workload.Reply(form, 8).body, layout=workload.LAYOUT)
     reply = workload.Reply(form, tokens)
     response = getattr(reply, given)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident_bytes("VmRSS")
+    before = reset_peak()
     routing = from_response(response, layout=workload.LAYOUT)
     peak = resident_bytes("VmHWM") - before
     assert np.array_equal(routing, reply.expected)

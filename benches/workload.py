@@ -53,16 +53,27 @@ class Reply:
             counts = {"prompt_tokens": prompt_len, "completion_tokens": self.tokens - prompt_len}
             meta_info = {**counts, "routed_experts": _text(rows.astype("<i4").tobytes())}
             reply = {"text": "", "output_ids": token_ids[prompt_len:], "meta_info": meta_info}
-        return json.dumps(reply, separators=(",", ":")).encode()
+        return compact(reply)
 
     @cached_property
     def parsed(self) -> Any:
         return json.loads(self.body)
 
+    @property
+    def texts(self) -> list[str]:
+        if self.form == "sglang":
+            return [self.parsed["meta_info"]["routed_experts"]]
+        payload = self.parsed["choices"][0]["routed_experts"]
+        return [payload] if self.form == "vllm" else [self.parsed["prompt_routed_experts"]["data"], payload["data"]]
+
 
 @lru_cache(maxsize=1)
 def reply(form: str, tokens: int) -> Reply:
     return Reply(form, tokens)
+
+
+def compact(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _text(data: bytes) -> str:
