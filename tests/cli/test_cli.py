@@ -1,29 +1,21 @@
+import ast
 import io
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from routed_experts._cli.main import main
-from wire import REPLIES, body, chat, expected, one_layer, saved, vllm
+import routed_experts
+from routed_experts._cli import failure
+from routed_experts._model import errors
+from wire import GRANITE, REPLIES, body, chat, expected, one_layer, rows, saved, vllm
 
 CHAT = "vllm_granite_chat.json"
 STREAM = "sglang_granite_chat_stream.sse"
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, given=None):
-        if given is not None:
-            (tmp_path / "in").write_bytes(given)
-        return main([str(argument) for argument in arguments]), *capsys.readouterr()
-
-    return run
 
 
 def test_as_a_module_from_standard_input_without_asserts(tmp_path):
@@ -140,9 +132,51 @@ def test_progress_shows_on_a_terminal_only(run, monkeypatch, is_terminal):
     assert ("100%" in sys.stderr.getvalue()) == is_terminal
 
 
-def test_diff(run):
-    name = "vllm_granite_generate_n2.json"
-    assert run("diff", REPLIES / name, REPLIES / name)[0] == 0
-    status, out, _ = run("diff", REPLIES / name, REPLIES / name, "--choice-b", 1, "--json")
-    changed = (np.sort(expected(name, 0)) != np.sort(expected(name, 1))).any(axis=2)
-    assert (status, json.loads(out)["per_layer"]) == (1, changed.sum(axis=0).tolist())
+@pytest.mark.parametrize("zero", [range(12), range(12, 24), range(0, 24, 2)], ids=str)
+def test_half_the_layers_at_zero_do_not_read_as_healthy(run, zero):
+    ids = rows(4, GRANITE)
+    ids[:, zero] = 0
+    status, out, _ = run("inspect", "in", "--layout", "24,8,32", given=body(chat(3, 2, vllm(ids))))
+    assert (status, out.splitlines()[1]) == (1, "  coverage 50.0%, 12 problems")
+    verdict = run("inspect", "in")[1].splitlines()[1]
+    assert verdict.startswith("  12 of 24 layers are all zero")
+    assert "100" not in verdict
+    assert "no problems" not in verdict
+
+
+def test_repeated_rows_are_stuck_unless_the_text_repeats(run):
+    reply = chat(60, 8, vllm(np.repeat(rows(1, GRANITE), 67, axis=0)))
+    reply["choices"][0]["token_ids"] = [7] * 8
+    assert run("inspect", "in", given=body(reply))[0] == 0
+    status, out, _ = run("inspect", "in", given=body(reply | {"prompt_token_ids": list(range(60))}))
+    assert (status, "stuck" in out) == (1, True)
+
+
+@pytest.mark.parametrize("command", [["inspect", "in"], ["inspect", "in", "--json"], ["diff", "in", "in"]])
+@pytest.mark.parametrize("shape", [[0, 2**28, 1], [0, 1, 2**28]])
+@pytest.mark.parametrize("in_a_reply", [True, False])
+def test_a_huge_shape_without_data_is_refused(run, command, shape, in_a_reply):
+    payload = {"data": "", "shape": shape}
+    status, _, err = run(*command, given=body(chat(1, 0, payload) if in_a_reply else payload))
+    assert (status, err.count("\n"), str(2**28) in err) == (2, 1, True)
+
+
+def test_a_small_reply_cannot_ask_for_a_huge_table_of_load(run):
+    status, _, err = run("inspect", "in", given=body(chat(1, 1, vllm(np.full((1, 50_000, 1), 32767), "uint16"))))
+    assert (status, "more than any model" in err) == (2, True)
+
+
+def test_every_remedy_has_the_commands_own_words():
+    assert failure.ADVICE.keys() == errors.ADVICE.keys()
+    assert [advice for advice in failure.ADVICE.values() if "=" in (advice or "")] == []
+
+
+def test_the_command_uses_only_the_public_api():
+    folder, used = Path(failure.__file__).parent, set()
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level <= len(path.relative_to(folder).parts), path
+                assert not (node.module or "").startswith("routed_experts._"), path
+                used |= {alias.name for alias in node.names if node.module == "routed_experts"}
+    assert used - {*routed_experts.__all__} == {"__version__"}

@@ -1,26 +1,41 @@
 """`routed-experts decode`."""
 
-import sys
 from argparse import Namespace
 
 import numpy as np
 from numpy.lib import format as npy
 
-from .output import is_standard_output, replacing
-from .reading import decode_each, decode_only, layout_of
+from routed_experts import MoeLayout, RoutingError
+
+from .failure import FAILED, complain
+from .inputs import read_items
+from .output import refuse_if_input, reports_beside, writing
+from .reading import decode_item, decode_only, layout_of, selected
+from .terminal import say
 
 
 def run(args: Namespace) -> int:
     layout = layout_of(args)
     if args.output is None:
-        for decoded in decode_each(args.file, args, layout):
-            print(decoded.summary())
-        return 0
+        return _summarise_each(args, layout)
+    refuse_if_input(args.output, [args.file], args.config)
     decoded = decode_only(args.file, args, layout)
-    report = sys.stderr if is_standard_output(args.output) else sys.stdout
-    with replacing(args.output, [args.file]) as file:
+    with writing(args.output) as file:
         # Not np.save: it asks for the file's position, which a pipe lacks.
         npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(np.asarray(decoded.routing)))
         file.write(decoded.routing.data)
-    print(f"{decoded.summary()}\nwrote {args.output}", file=report)
+    with reports_beside(args.output):
+        say(decoded.summary())
+        say(f"wrote {args.output}")
     return 0
+
+
+def _summarise_each(args: Namespace, layout: MoeLayout | None) -> int:
+    status = 0
+    for item in selected(read_items(args.file), args.reply, args.file):
+        try:
+            say(decode_item(item, args, layout).summary())
+        except RoutingError as error:
+            complain(str(error))
+            status = FAILED
+    return status

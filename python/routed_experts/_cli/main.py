@@ -1,38 +1,71 @@
 """Arguments and exit codes."""
 
 import argparse
+import errno
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
-from .. import __version__
-from . import decode, diff, inspect
-from .failure import FAILED, FAILURES, describe
+from routed_experts import __version__
 
-_FILE_HELP = "a reply as JSON, JSON Lines or saved SSE; - for standard input"
+from . import decode, diff, inspect, run
+from .failure import FAILED, FAILURES, complain, describe
+
+_FILE_HELP = "replies as JSON, JSON Lines or SSE, saved samples, or a .npy array; may be gzipped; - for standard input"
+_INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(FAILED, f"{self.prog}: {message}. See --help\n")
+        complain(f"{message}. See {self.prog} --help")
+        self.exit(FAILED)
+
+    def _print_message(self, message: str, file: Any = None) -> None:
+        # argparse would hide a failure to write --help or --version.
+        _require_standard_output()
+        print(message, end="", file=file, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
     try:
+        args = _parser().parse_args(argv)
+        if args.run is not run.run:
+            _require_standard_output()
         status: int = args.run(args)
-        sys.stdout.flush()
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except FAILURES as error:
-        print(f"routed-experts: {describe(error)}", file=sys.stderr)
+        # Errors about other files carry their names.
+        is_unnamed = isinstance(error, OSError) and error.filename is None
+        complain(describe(error, "standard output" if is_unnamed else None))
         return FAILED
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
+    finally:
+        _flush_or_discard(sys.stdout)
+        _flush_or_discard(sys.stderr)
     return status
+
+
+def _require_standard_output() -> None:
+    if sys.stdout is None:
+        raise OSError(errno.EBADF, "it is closed")
+
+
+def _flush_or_discard(stream: TextIO | None) -> None:
+    """Python would try again as it exits, print a second error, and change the exit code."""
+    if stream is None:
+        return
+    try:
+        stream.flush()
+    except OSError:
+        with suppress(OSError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,6 +95,8 @@ def _parser() -> argparse.ArgumentParser:
         flag = "--" + name.replace("_", "-")
         command.add_argument(f"{flag}-b", type=int, metavar="N", help=f"{flag} for B, if it is not A's")
     command.set_defaults(run=diff.run)
+
+    run.add_command(commands)
     return parser
 
 
@@ -71,7 +106,7 @@ def _add_reply_options(command: argparse.ArgumentParser, default_choice: int | N
         "--choice", type=int, metavar="N", default=default_choice, help=f"its index (default: {which})"
     )
     for flag, meaning in [
-        ("--reply", "which reply of a JSON Lines file, counting from 0"),
+        ("--reply", "which reply or sample of a file that holds several, counting from 0"),
         ("--start", "the start position that the request asked for"),
         ("--prompt-len", "prompt tokens, if the reply does not say"),
         ("--completion-len", "completion tokens, if the reply does not say"),

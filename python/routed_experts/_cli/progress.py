@@ -29,7 +29,7 @@ class Progress:
 
     def show(self) -> None:
         is_long = self._total >= _LONG_BYTES or time.monotonic() - self._began >= _LONG_SECONDS
-        if not (is_long and sys.stderr.isatty()):
+        if not (is_long and sys.stderr is not None and sys.stderr.isatty()):
             return
         line = f"{self._done / 1e6:.0f} MB"
         if 0 < self._done <= self._total:  # standard input has no known size

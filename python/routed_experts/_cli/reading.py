@@ -1,20 +1,26 @@
-"""Decodes saved replies as the flags that all commands share ask."""
+"""Decodes the items of a file as the flags that all commands share ask."""
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from .. import _core
-from .._model.errors import RoutingError
-from .._model.layout import MoeLayout
-from .._model.payload import to_source
-from .._model.routing import RoutedExperts
-from .._replies.choice import Choice, choice_fields, split_reply
-from .._replies.response import from_response, no_routing
-from .._replies.stream import Stream
-from .failure import about
-from .files import SavedReply, read_replies
+import numpy as np
+from numpy.typing import NDArray
+
+from routed_experts import MoeLayout, Reply, RoutedExperts, RoutingError, Sample, read
+
+from .failure import FAILURES, describe
+from .inputs import Chunks, Dump, Item, read_items
+from .stored import stored_routing
+
+
+class Tokens(NamedTuple):
+    """The token ids that are known, which may be only the completion's."""
+
+    start: int
+    ids: NDArray[np.int32]
 
 
 @dataclass
@@ -22,6 +28,7 @@ class Decoded:
     label: str
     form: str
     routing: RoutedExperts
+    tokens: Tokens | None
 
     def summary(self) -> str:
         routing = self.routing
@@ -32,53 +39,85 @@ class Decoded:
         )
 
 
+class Opened:
+    """An item, ready to be asked for each of its choices. Routing that was stored without a reply is choice 0."""
+
+    def __init__(self, item: Item, layout: MoeLayout | None) -> None:
+        content = item.content
+        if isinstance(content, BaseException):
+            raise content
+        if not isinstance(content, (Sample, Dump, np.ndarray)):
+            content = read(iter(content) if isinstance(content, Chunks) else content, layout=layout)
+        self._content: Any = content
+        self._layout = layout
+        self.choices = (content.choices if isinstance(content, Reply) else ()) or (0,)
+
+    def decode(self, label: str, choice: int, args: Namespace) -> Decoded:
+        content = self._content
+        if isinstance(content, Reply):
+            routing = _routing(content, choice, args, args.max_seq_len)
+            return Decoded(label, str(content.form(choice)), routing, _tokens(content, choice, args, routing))
+        if choice != 0:
+            raise RoutingError(f"stored routing has no choice {choice}. --reply N picks one of several in a file")
+        form = "parquet" if isinstance(content, Sample) else "dump" if isinstance(content, Dump) else "npy"
+        tokens = Tokens(0, content.token_ids) if isinstance(content, Sample) else None
+        return Decoded(label, form, stored_routing(content, args, self._layout), tokens)
+
+
 def layout_of(args: Namespace) -> MoeLayout | None:
     if args.config is not None:
         return MoeLayout.from_config(args.config)
     return None if args.layout is None else MoeLayout(*args.layout)
 
 
-def selected(replies: Iterable[SavedReply], wanted: int | None) -> Iterator[SavedReply]:
-    count = 0
-    for count, reply in enumerate(replies, 1):
-        if wanted in (None, count - 1):
-            yield reply
-            if wanted is not None:
-                return
-    if wanted is not None:
-        raise RoutingError(f"--reply must be from 0 to {count - 1} for this file, got {wanted}")
+def selected(items: Iterable[Item], wanted: int | None, name: str) -> Iterator[Item]:
+    """The item that --reply asks for, or all of them."""
+    if wanted is None:
+        yield from items
+        return
+    for index, item in enumerate(items):
+        if index == wanted:
+            yield item
+            return
+    if isinstance(item.content, BaseException):  # the file ended in an error, so its length is not known
+        yield item
+    else:
+        hint = ". A list from SGLang's /generate is one reply: use --choice" * (type(item.content) is list)
+        yield Item(name, RoutingError(f"--reply must be from 0 to {index} for this file, got {wanted}{hint}"))
 
 
-def choices_of(reply: Any) -> list[int]:
-    if isinstance(reply, Stream):
-        return reply.choice_indices()
-    choices = split_reply(reply)[1] or [{}]
-    return [choice_fields(choice, position)[0] for position, choice in enumerate(choices)]
-
-
-def decode_choice(label: str, reply: Any, choice: int, args: Namespace, layout: MoeLayout | None) -> Decoded:
-    whole = reply.reply_for(choice) if isinstance(reply, Stream) else reply
-    keywords = ("start", "prompt_len", "completion_len", "max_seq_len", "allow_surplus", "on_missing")
-    routing = from_response(whole, choice=choice, layout=layout, **{key: getattr(args, key) for key in keywords})
-    if routing is None:
-        if isinstance(reply, Stream):
-            reply.explain_absence(choice, required=True)
-        raise no_routing(choice)
-    found = Choice(whole, choice)
-    payload = found.payload()[1] if found.prompt_payload() is None else found.prompt_payload()
-    return Decoded(label, to_source(payload, "", _core.Options(layout=layout)).form, routing)
-
-
-def decode_each(name: str, args: Namespace, layout: MoeLayout | None) -> Iterator[Decoded]:
-    for saved in selected(read_replies(name), args.reply):
-        with about(saved.label):
-            decoded = decode_choice(saved.label, saved.load(), args.choice, args, layout)
-        yield decoded
+def decode_item(item: Item, args: Namespace, layout: MoeLayout | None) -> Decoded:
+    try:
+        return Opened(item, layout).decode(item.label, args.choice, args)
+    except FAILURES as error:
+        raise RoutingError(describe(error, item.label)) from None
 
 
 def decode_only(name: str, args: Namespace, layout: MoeLayout | None) -> Decoded:
-    replies = decode_each(name, args, layout)
-    only = next(replies)
-    if next(replies, None) is not None:
-        raise RoutingError(f"{name} holds several replies: pick one with --reply N, counting from 0")
-    return only
+    items = selected(read_items(name), args.reply, name)
+    only = decode_item(next(items), args, layout)
+    if (other := next(items, None)) is None:
+        return only
+    if isinstance(other.content, BaseException):
+        raise RoutingError(describe(other.content, other.label))
+    raise RoutingError(f"{name} holds several replies: pick one with --reply N, counting from 0")
+
+
+def _routing(reply: Reply, choice: int, args: Namespace, max_seq_len: int | None) -> RoutedExperts:
+    flags = {name: getattr(args, name) for name in ("start", "prompt_len", "completion_len", "allow_surplus")}
+    routing = reply.routing(choice, required=True, max_seq_len=max_seq_len, on_missing=args.on_missing, **flags)
+    assert routing is not None
+    return routing
+
+
+def _tokens(reply: Reply, choice: int, args: Namespace, routing: RoutedExperts) -> Tokens | None:
+    # Routing needs only the number of tokens, so ids that are malformed count as unknown.
+    with suppress(RoutingError):
+        prompt, completion = reply.prompt_token_ids(choice), reply.completion_token_ids(choice)
+        if prompt is not None and args.prompt_len in (None, len(prompt)):
+            return Tokens(0, prompt if completion is None else np.concatenate([prompt, completion]))
+        if completion is not None:
+            whole = routing if args.max_seq_len is None else _routing(reply, choice, args, None)
+            completion_len = len(completion) if args.completion_len is None else args.completion_len
+            return Tokens(whole.start + len(whole) - completion_len, completion)
+    return None

@@ -1,0 +1,23 @@
+"""One thing that a file holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Item:
+    """`content` is a reply (parsed JSON, SSE text or `Chunks`), a `Sample`, an array or a `Dump`.
+
+    If the item could not be read, it is the exception, so that one bad line need not end a file.
+    """
+
+    label: str
+    content: Any
+
+
+class Chunks(list[Any]):
+    """The parsed chunks of one streamed reply."""
+
+
+class Dump(dict[str, Any]):
+    """Routing without a reply around it, as `RoutedExperts.model_dump(mode="json")` gives it."""

@@ -1,0 +1,87 @@
+import json
+
+import numpy as np
+import pytest
+
+from routed_experts import RoutedExperts, Sample, save
+from wire import REPLIES, body, chat, expected, rows, vllm
+
+IDS = rows(9)
+
+
+def changed_at(*positions):
+    ids = IDS.copy()
+    ids[list(positions)] = (ids[list(positions)] + 1) % 8
+    return ids
+
+
+def write(name, tokens, ids=IDS, *, with_prompt=True, start=0):
+    reply = {"choices": [{"index": 0, "token_ids": tokens[6:], "routed_experts": vllm(ids[start:])}]}
+    reply |= {"prompt_token_ids": tokens[:6]} if with_prompt else {"usage": {"prompt_tokens": 6}}
+    with open(name, "wb") as file:
+        file.write(body(reply))
+
+
+def other_at(position):
+    return [99 if token == position else token for token in range(10)]
+
+
+def test_equal_tokens_are_compared_throughout(run):
+    write("a", list(range(10)))
+    write("b", list(range(10)), changed_at(2, 7))
+    assert run("diff", "a", "a")[0] == 0
+    status, out, err = run("diff", "a", "b", "--json")
+    assert (status, err) == (1, "")
+    assert json.loads(out) == {
+        **{"compared": 9, "changed_tokens": 2, "per_layer": [2], "first_changed": 2},
+        **{"token_rate": 2 / 9, "router_rate": 2 / 9, "tokens_checked": 10, "tokens_differ_at": None},
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "fork"),
+    [
+        ("vllm_granite_generate_n2.json", 46),
+        ("vllm_granite_completions_n2.json", 46),
+        ("sglang_granite_generate_n2.json", 25),
+    ],
+)
+def test_two_choices_are_compared_up_to_their_first_different_token(run, name, fork):
+    changed = (np.sort(expected(name, 0)) != np.sort(expected(name, 1))).any(axis=(1, 2))
+    assert changed.argmax() == fork
+    command = ["diff", REPLIES / name, REPLIES / name, "--choice-b", 1, "--layout", "24,8,32"]
+    status, out, _ = run(*command)
+    assert (status, f"{fork} tokens compared, 0 changed" in out) == (0, True)
+    assert f"the tokens differ at position {fork}, so only the shared prefix is compared" in out
+    status, out, err = run(*command, "--json")
+    assert (status, json.loads(out)["tokens_differ_at"], "shared prefix" in err) == (0, fork, True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-seq-len", 8]])
+@pytest.mark.parametrize("with_prompt", [True, False])
+def test_a_change_counts_only_in_the_shared_prefix(run, with_prompt, flags):
+    write("a", list(range(10)))
+    write("b", other_at(7), changed_at(3, 7, 8), with_prompt=with_prompt, start=2)
+    status, out, _ = run("diff", "a", "b", "--json", "--start-b", 2, *flags)
+    found = json.loads(out)
+    assert (status, found["compared"], found["changed_tokens"], found["tokens_differ_at"]) == (1, 5, 1, 7)
+
+
+def test_without_a_shared_prefix_there_is_nothing_to_compare(run):
+    write("a", list(range(10)))
+    write("b", other_at(1), start=2)
+    status, _, err = run("diff", "a", "b", "--start-b", 2)
+    assert (status, "tokens differ at position 1" in err) == (2, True)
+
+
+def test_a_saved_sample_is_held_to_its_tokens(run):
+    write("a", list(range(10)))
+    save("b", [Sample(other_at(4), RoutedExperts.from_numpy(IDS))])
+    assert json.loads(run("diff", "a", "b", "--json")[1])["compared"] == 4
+
+
+def test_unknown_tokens_are_said_to_be_assumed(run):
+    np.save("b.npy", IDS)
+    assert "assumed to be the same" in run("diff", "in", "b.npy", given=body(chat(6, 4, vllm(IDS))))[1]
+    write("a", list(range(10)), with_prompt=False)
+    assert "first 6 tokens are assumed" in run("diff", "a", "a")[1]
