@@ -2,45 +2,68 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from .. import _core
-from .._core import OwnedBytes
-from .._model.errors import AlignmentError, RoutingError
+from .._model.errors import AlignmentError, MissingRoutingError, RoutingError
 from .._model.layout import MoeLayout
-from .._model.options import DEFAULTS, Options
-from .._model.payload import Payload, rows_source, to_source
+from .._model.options import Options
+from .._model.payload import Payload, rows_source
 from .._model.routing import RoutedExperts, check_pickle_version, wrap
-from .token_history import as_token_ids, check_same_history, common_prefix
+from .._model.sample import Sample
+from .._model.token_ids import frozen_token_ids
+from .row_chain import RowChain
+from .stitch import stitch
+from .token_history import TokenHistory, as_token_ids
+from .turn import place, sample_tokens
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, DTypeLike
+    import numpy as np
+    from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-_PICKLE_VERSION = 1
+# Version 1 held the token ids of the rows only. Version 2 holds the whole sequence.
+_PICKLE_VERSION = 2
 
 
 class Trajectory:
-    """Real rows from position 0 on. Where turns overlap, the `overlap` one's real row is kept."""
+    """Joins the turns of one conversation into one sample, so that each request asks only for the rows that are new.
+
+    It holds rows from position 0 on, and checks each turn's tokens against those that the rows belong to.
+
+    Args:
+        layout: The model's. With it, expert ids are checked against the number of experts.
+        dtype: How the rows are stored: "int16" or "uint8".
+        overlap: Where turns overlap, whether the "first" or the "last" one's row is kept. A real row always beats a
+            missing or an all-zero one.
+
+    Example:
+        >>> trajectory = Trajectory()
+        >>> trajectory.add(Sample([5, 6], RoutedExperts.from_numpy([[[1, 2]]])))
+        >>> trajectory.next_start([5, 6, 7])
+        1
+        >>> trajectory.add(Sample([5, 6, 7, 8], RoutedExperts.from_numpy([[[3, 4]], [[5, 6]]], start=1)))
+        >>> len(trajectory.sample())
+        4
+    """
 
     def __init__(
         self, layout: MoeLayout | None = None, dtype: DTypeLike = "int16", overlap: Literal["first", "last"] = "first"
     ) -> None:
         if overlap not in ("first", "last"):
-            raise RoutingError(f"overlap must be 'first' or 'last', got {overlap!r}")
+            raise RoutingError(f"overlap must be 'first' or 'last', got {overlap!r}", field="overlap", got=overlap)
         self._options = _core.Options(layout=layout, dtype=dtype)
         self._layout, self._overlap = layout, overlap
-        # Consecutive, not empty and without filler. Forks share them, so they are replaced and never changed.
-        self._segments: list[RoutedExperts] = []
+        self._rows = RowChain()
         # Zero rows with the layers and top_k of the first turn.
         self._columns: RoutedExperts | None = None
-        # For the first rows, as far as `add` was told.
-        self._token_ids = as_token_ids([])
+        # As far as `add` was told. Tokens past the rows are not binding: no row depends on them yet.
+        self._tokens = TokenHistory()
         self._changed_rows = 0
 
     def __len__(self) -> int:
-        return _end(self._segments[-1]) if self._segments else 0
+        """The number of rows held."""
+        return self._rows.end
 
     def __repr__(self) -> str:
         return f"Trajectory(rows={len(self)}, changed_rows={self._changed_rows})"
@@ -50,127 +73,159 @@ class Trajectory:
         """How many overlapping rows had other sets of experts than those held."""
         return self._changed_rows
 
+    @property
+    def token_ids(self) -> NDArray[np.int32]:
+        """The sequence so far, last token included, as a read-only array. It ends where `add` was not given tokens."""
+        return frozen_token_ids(self._tokens.to_numpy())
+
     def next_start(self, prompt: ArrayLike | int) -> int:
-        """The start to request for this prompt: its token ids, or their count."""
+        """The first position whose routing the next request has to ask for.
+
+        Args:
+            prompt: The request's token ids, or just their count.
+
+        Returns:
+            The number of rows held, but at most the prompt's length less one, which is all that servers accept.
+
+        Raises:
+            AlignmentError: The prompt does not begin with the tokens whose rows are held. Go on from a `fork`.
+        """
         if isinstance(prompt, Integral):
             length = _core.count(prompt, "prompt")
         else:
             token_ids = as_token_ids(prompt)
-            check_same_history(self._token_ids, token_ids)
+            self._tokens.cut(len(self)).check_continued_by(token_ids)
             length = len(token_ids)
         if length < len(self):
             raise AlignmentError(
                 f"prompt: expected at least the {len(self)} tokens whose rows are held, got {length}. "
-                f"History was rewritten: go on with fork(at=...), at most {length}"
+                f"History was rewritten: go on with fork(at=...), at most {length}",
+                field="prompt",
+                expected=len(self),
+                got=length,
             )
-        return max(0, min(len(self), length - 1))
+        return max(0, min(len(self) - self._rows.ends_with_unmarked_filler(), length - 1))
 
     def shared_prefix(self, token_ids: ArrayLike) -> int:
-        """How many held rows belong to these tokens."""
-        ids = as_token_ids(token_ids)
-        shared = common_prefix(self._token_ids, ids)
-        if shared == len(self._token_ids) < min(len(self), len(ids)):
-            raise AlignmentError(f"the rows from position {shared} on came without token ids: pass token_ids to add")
+        """How many of the held rows belong to `token_ids` too: the place to `fork` at.
+
+        Raises:
+            AlignmentError: The answer depends on rows that were added without their tokens.
+        """
+        ids, known = as_token_ids(token_ids), self._tokens.cut(len(self))
+        shared = known.common_prefix(ids)
+        if shared == len(known) < min(len(self), len(ids)):
+            raise self._tokens_unknown()
         return shared
 
-    def add(self, routing: Payload | None, token_ids: ArrayLike | None = None) -> None:
-        """Place a turn's routing by its `start`. `token_ids` is the whole sequence. A failure changes nothing."""
-        if routing is None:
+    def add(
+        self, routing: Sample | Payload | None, token_ids: ArrayLike | None = None, *, start: int | None = None
+    ) -> None:
+        """Place a turn's rows by their start, without its filler row. After an error, nothing has changed.
+
+        Args:
+            routing: A `Sample`, a `RoutedExperts`, or anything that `decode` takes. None is ignored. A `Sample`
+                without routing adds only its tokens.
+            token_ids: The whole sequence, prompt and completion. A `Sample` brings its own.
+            start: The position of row 0, for a payload that does not state it. Without either, the rows are taken
+                to cover the whole sequence.
+
+        Raises:
+            AlignmentError: A token differs from the one that a held row belongs to; the turn leaves a gap; or its
+                rows do not fit its tokens, or the layers and top_k of the earlier turns.
+            InvalidRoutingError: A row that would be kept has an id out of range.
+        """
+        if isinstance(routing, Sample):
+            token_ids = sample_tokens(routing, token_ids)
+            routing = routing.routing
+        elif routing is None:
             return
-        if not isinstance(routing, RoutedExperts):
-            routing = wrap(_core.decode(to_source(routing, "routing", self._options), DEFAULTS))
-        turn, held = routing[: len(routing) - routing.padding], len(self)
-        known_ids = self._token_ids
-        if token_ids is not None:
-            ids = as_token_ids(token_ids)
-            check_same_history(known_ids, ids)
-            _check_token_count(routing, len(ids))
-            if len(ids) > len(known_ids):
-                known_ids = ids[: max(held, _end(turn))]
-        if turn.start > held:
-            raise AlignmentError(
-                f"routing: expected start {held} or less, got {turn.start}. "
-                f"That leaves a gap: positions {held} to {turn.start - 1} have no rows"
-            )
-        columns = turn[:0].copy() if self._columns is None else self._columns
-        # There are no rows to compare, so this only checks layers and top_k.
-        _core.compare(rows_source(columns, "the trajectory"), rows_source(turn), self._options)
+        ids = None if token_ids is None else as_token_ids(token_ids)
+        binding = self._tokens.cut(len(self))
+        if ids is not None:
+            binding.check_continued_by(ids)
+        rows, columns, changed = self._rows, self._columns, 0
+        if routing is not None:
+            turn = place(routing, start, None if ids is None else len(ids), self._options)
+            columns = turn[:0].copy() if columns is None else columns
+            # There are no rows to compare, so this only checks layers and top_k.
+            _core.compare(rows_source(columns, "the trajectory"), rows_source(turn), self._options)
+            turn_wins, check_ids = self._overlap == "last", self._layout is not None
+            rows, changed = stitch(rows, turn, self._options, turn_wins=turn_wins, check_ids=check_ids)
 
-        first = bisect_right(self._segments, turn.start, key=_end)
-        merged = [self._merge(segment, turn) for segment in self._segments[first:]]
-        added = [self._keep(turn[held - turn.start :])] if _end(turn) > held else []
-
-        self._segments[first:] = [segment for segment, _ in merged] + added
-        self._changed_rows += sum(changed for _, changed in merged)
-        self._columns, self._token_ids = columns, known_ids
+        if ids is not None and len(ids) > len(binding):
+            self._tokens = binding.extended_to(ids)
+        elif rows.end > len(self):
+            self._tokens = binding
+        self._rows, self._columns = rows, columns
+        self._changed_rows += changed
 
     def fork(self, at: int | None = None) -> Self:
-        """A branch that shares the first `at` rows, or all of them, without copying."""
-        end = len(self) if at is None else _core.count(at, "at")
-        if end > len(self):
-            raise AlignmentError(f"at must be at most the {len(self)} rows held, got {end}")
+        """A branch that shares the first `at` rows and tokens, or all of them, without copying.
+
+        Raises:
+            AlignmentError: `at` is above the number of rows held.
+        """
         branch = type(self)(self._layout, self._options.dtype, self._overlap)
-        branch._segments = [segment[: end - segment.start] for segment in self._segments if segment.start < end]
-        branch._columns, branch._token_ids = self._columns, self._token_ids[:end]
+        branch._rows, branch._columns, branch._tokens = self._rows, self._columns, self._tokens
+        if at is not None:
+            end = _core.count(at, "at")
+            if end > len(self):
+                problem = f"at must be at most the {len(self)} rows held, got {end}"
+                raise AlignmentError(problem, field="at", expected=len(self), got=end)
+            branch._rows, branch._tokens = self._rows.cut(end), self._tokens.cut(end)
         return branch
 
+    def sample(self, **options: Unpack[Options]) -> Sample:
+        """The conversation so far. The trajectory can still take more turns.
+
+        Args:
+            **options: As for `finish`. `max_seq_len` cuts the tokens too.
+
+        Returns:
+            `token_ids` with one row each. Its routing is None if no turn had any, unless `on_missing` is "fill".
+
+        Raises:
+            AlignmentError: Rows were added without their tokens, or tokens without their rows.
+            MissingRoutingError: Nothing was added.
+        """
+        if len(self._tokens) < len(self):
+            raise self._tokens_unknown()
+        if not self._tokens and self._columns is None:
+            raise MissingRoutingError("the trajectory is empty: add a Sample first")
+        _core.Options(**options)
+        ids = self._tokens.to_numpy()
+        has_rows = self._columns is not None or options.get("on_missing") == "fill"
+        return Sample(ids[: options.get("max_seq_len")], self.finish(len(ids), **options) if has_rows else None)
+
     def finish(self, num_tokens: int, **options: Unpack[Options]) -> RoutedExperts:
-        """One row for each of `num_tokens` tokens, with filler for the last if no turn supplied it."""
+        """The routing alone: one row for each token, with filler for the last if no turn supplied it.
+
+        Args:
+            num_tokens: The length of the sequence: the number of rows held, or one more.
+            **options: As for `from_response`. `on_missing="fill"` allows more tokens, and `allow_surplus` fewer.
+
+        Raises:
+            AlignmentError: `num_tokens` does not fit the rows.
+            MissingRoutingError: No routing was added.
+        """
         merged: Options = {"layout": self._layout, "dtype": self._options.dtype, **options}
-        segments = self._segments or ([] if self._columns is None else [self._columns])
+        segments = self._rows.segments() or ([] if self._columns is None else [self._columns])
         return wrap(_core.join([rows_source(segment) for segment in segments], num_tokens, _core.Options(**merged)))
 
-    def _merge(self, segment: RoutedExperts, turn: RoutedExperts) -> tuple[RoutedExperts, int]:
-        """`segment` with the rows of `turn` that win, and how many rows differed."""
-        found = _core.compare(rows_source(segment), rows_source(turn), self._options)
-        winners = found["other_in_b"] if self._overlap == "last" else found["only_in_b"]
-        if not winners:
-            return segment, found["changed"]
-        parts, position = [], segment.start
-        for start, end in winners:
-            parts += [_between(segment, position, start), _between(turn, start, end)]
-            position = end
-        parts.append(_between(segment, position, _end(segment)))
-        sources = [rows_source(part) for part in parts]
-        for source in sources[1::2]:  # checked apart, for an error to name the true position
-            _core.check_ids(source, self._options)
-        data, shape, dtype, _, _ = _core.join(sources, len(segment), self._options)
-        return wrap((data, shape, dtype, segment.start, 0)), found["changed"]
-
-    def _keep(self, rows: RoutedExperts) -> RoutedExperts:
-        """`rows` themselves if they are most of their memory, and else a copy that lets go of the rest."""
-        owner = rows.data.obj
-        is_most = isinstance(owner, (OwnedBytes, bytes)) and 8 * rows.nbytes >= 7 * memoryview(owner).nbytes
-        if not is_most or rows.dtype != self._options.dtype:
-            return wrap(_core.decode(rows_source(rows), self._options))
-        if self._layout is not None:
-            _core.check_ids(rows_source(rows), self._options)
-        return rows
+    def _tokens_unknown(self) -> AlignmentError:
+        known = len(self._tokens)
+        problem = f"the rows from position {known} on came without token ids: pass token_ids to add, or a Sample"
+        return AlignmentError(problem, field="token_ids", expected=len(self), got=known, position=known)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        settings = (self._layout, self._options.dtype, self._overlap)
-        return _PICKLE_VERSION, settings, self._columns, self._segments, self._token_ids.tolist(), self._changed_rows
+        settings, token_ids = (self._layout, self._options.dtype, self._overlap), self._tokens.to_numpy().tolist()
+        return _PICKLE_VERSION, settings, self._columns, self._rows.segments(), token_ids, self._changed_rows
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_pickle_version(state[0], _PICKLE_VERSION)
         _, settings, columns, segments, token_ids, changed_rows = state
         Trajectory.__init__(self, *settings)
         for segment in (columns, *segments):
-            self.add(segment)
-        self._token_ids, self._changed_rows = as_token_ids(token_ids), changed_rows
-
-
-def _end(rows: RoutedExperts) -> int:
-    return rows.start + len(rows)
-
-
-def _between(rows: RoutedExperts, start: int, end: int) -> RoutedExperts:
-    return rows[start - rows.start : end - rows.start]
-
-
-def _check_token_count(routing: RoutedExperts, tokens: int) -> None:
-    # Routing without filler may have been cut short, but filler marks the last token.
-    if tokens < _end(routing) - routing.padding or (routing.padding and tokens > _end(routing)):
-        raise AlignmentError(
-            f"token_ids: expected the whole sequence, prompt and completion, of {_end(routing)} tokens, got {tokens}"
-        )
+            Trajectory.add(self, segment)
+        self._tokens, self._changed_rows = TokenHistory().extended_to(as_token_ids(token_ids)), changed_rows
