@@ -23,8 +23,6 @@ def counts_cannot_tell(case):
     if case.fault == "forgot start" and case.form == "whole int16":
         is_ignored = len(case.completions[case.choice]) == 1  # as the part of a one-token completion always is
         return (case.options["allow_surplus"] or is_ignored) and case.options["on_missing"] == "fill"
-    if case.fault == "wrong prompt_len" and case.is_split:
-        return case.size == case.start
     return False
 
 

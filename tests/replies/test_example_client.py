@@ -11,6 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import routed_experts as rx
+
+pytestmark = pytest.mark.native
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "openai_client.py"
 REPLIES = Path(__file__).parents[1] / "data" / "replies"
 
@@ -45,6 +49,10 @@ def assert_saved_routing(result, reply_name, folder):
 @pytest.mark.parametrize("name", ["vllm_granite_chat", "split_granite_chat"])
 def test_it_saves_the_routing(tmp_path, name):
     assert_saved_routing(run_example(name, tmp_path), name, tmp_path)
+    (sample,) = rx.load(tmp_path / "sample.parquet")
+    sent = json.loads((REPLIES / f"{name}.json").read_bytes())
+    assert sample.token_ids.tolist() == sent["prompt_token_ids"] + sent["choices"][0]["token_ids"]
+    np.testing.assert_array_equal(sample.routing, np.load(tmp_path / "routing.npy"))
 
 
 def test_sglang_needs_the_models_config(tmp_path):
@@ -55,4 +63,6 @@ def test_sglang_needs_the_models_config(tmp_path):
 
     config = {"num_hidden_layers": 24, "num_experts_per_tok": 8, "num_local_experts": 32}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_saved_routing(run_example(name, tmp_path, "--config", "config.json"), name, tmp_path)
+    result = run_example(name, tmp_path, "--config", "config.json")
+    assert_saved_routing(result, name, tmp_path)
+    assert "but not sample.parquet" in result.stderr  # this reply has no token ids

@@ -73,6 +73,17 @@ def test_a_prompt_len_cannot_turn_a_delta_into_a_whole_reply():
         rx.from_response(chat(36, 4, vllm(R[16:39])), prompt_len=20, start=16)
 
 
+def test_a_prompt_len_cannot_do_that_to_a_prompt_part():
+    with pytest.raises(rx.AlignmentError, match="36 prompt tokens, but 20"):
+        rx.from_response(chat(36, 4, split(R[36:39]), prompt=split(R[16:36])), prompt_len=20, start=16)
+
+
+@pytest.mark.parametrize("options", [{"completion_len": 14, "start": 6}, {"completion_len": 9, "allow_surplus": True}])
+def test_a_completion_len_cannot_turn_a_delta_into_a_whole_reply(options):
+    with pytest.raises(rx.AlignmentError, match="states 20 completion tokens"):
+        rx.from_response(chat(10, 20, vllm(R[6:29])), **options)
+
+
 def test_a_prompt_len_cannot_move_a_completion_part():
     with pytest.raises(rx.AlignmentError, match="36 prompt tokens, but 20"):
         rx.from_response(chat(36, 4, split(R[36:39])), prompt_len=20, on_missing="fill")

@@ -25,6 +25,10 @@ REPLIES = {
         "choices": [{"index": 0}],
         "sglext": {"routed_experts": sglang(R[:5]), "input_ids": PROMPT, "output_ids": [COMPLETION]},
     },
+    "litellm": {
+        "prompt_token_ids": PROMPT,
+        "choices": [{"index": 0, "provider_specific_fields": {"token_ids": COMPLETION, "routed_experts": vllm(R[:5])}}],
+    },
     "dynamo": {
         "choices": [{"index": 0}],
         "nvext": {

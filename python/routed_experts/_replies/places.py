@@ -36,6 +36,7 @@ OWN_PROMPT_IDS = _keys("prompt_token_ids", "prompt_ids")
 PART_PROMPT_IDS: IdPlaces = (
     ("message", _keys("prompt_token_ids")),
     ("sglext", _keys("input_ids")),
+    ("provider_specific_fields", _keys("prompt_token_ids")),
     *_in_nvext("prompt_token_ids"),
 )
 PROMPT_IDS = OWN_PROMPT_IDS + PART_PROMPT_IDS
@@ -43,6 +44,7 @@ PROMPT_IDS = OWN_PROMPT_IDS + PART_PROMPT_IDS
 NEW_COMPLETION_IDS: IdPlaces = (
     *_keys("token_ids", "response_token_ids", "generation_token_ids"),
     ("nvext", _keys("completion_token_ids")),
+    ("provider_specific_fields", _keys("token_ids", "response_token_ids")),
 )
 # These hold the whole completion, in a stream too.
 WHOLE_COMPLETION_IDS: IdPlaces = (

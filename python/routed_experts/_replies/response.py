@@ -9,7 +9,6 @@ from .._model.routing import RoutedExperts
 from .aligning import routing_of
 from .body import BODY_TYPES, parse
 from .choices import Choices
-from .command_fold import no_routing as no_routing
 from .shortcut import plain_routing
 
 

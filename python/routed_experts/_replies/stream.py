@@ -10,8 +10,6 @@ from .._model.options import Options
 from .._model.routing import RoutedExperts
 from .aligning import routing_of
 from .body import BODY_TYPES, Body, parse_document
-from .command_fold import Stream as Stream
-from .command_fold import is_partial_chunk as is_partial_chunk
 from .envelope import is_reply_or_error
 from .fold import StreamFold
 from .pieces import Pieces

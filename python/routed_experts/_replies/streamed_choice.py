@@ -6,8 +6,8 @@ from .._model.errors import AlignmentError, FormatError, MissingRoutingError
 from .._model.fields import NO_FIELDS, Fields, fields_of
 from .._model.payload import Payload
 from . import places
-from .aligning import fits_exactly
 from .choices import HOW_TO_ENABLE, Choice
+from .doubts import fits_exactly
 from .places import TokenIds
 from .streamed_tokens import StreamedTokens
 from .track import Arrivals, Track

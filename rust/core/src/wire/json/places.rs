@@ -4,8 +4,8 @@
 
 /// Lists of choices. An in-process engine calls its list `outputs`.
 const CHOICE_LISTS: &[&str] = &["choices", "outputs"];
-/// Objects in a reply, in a choice or in each other that may hold routing.
-const PARTS: &[&str] = &["meta_info", "sglext", "message", "delta", "nvext", "engine_data"];
+/// Objects in a reply, in a choice or in each other that may hold routing. The last is LiteLLM's.
+const PARTS: &[&str] = &["meta_info", "sglext", "message", "delta", "nvext", "engine_data", "provider_specific_fields"];
 /// The way from a line of `vllm run-batch` to the reply in it.
 const BATCH_PATH: &[&str] = &["response", "body"];
 /// A choice's whole routing, or the completion part of the split form.

@@ -1,0 +1,131 @@
+"""Runs the functions of docs/clients.md, and the client examples, against a loopback server."""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import aiohttp
+import httpx
+import openai
+import pytest
+from loopback import CONFIG, LAYOUT, completion_for, routing_for, serving, template
+
+import routed_experts as rx
+from wire import assert_rows, with_filler
+
+ROOT = Path(__file__).parents[2]
+QUESTION = [{"role": "user", "content": "Why?"}]
+
+
+@pytest.fixture(scope="module")
+def page():
+    names = {}
+    text = (ROOT / "docs" / "clients.md").read_text(encoding="utf-8")
+    for code in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        exec(code, names)
+    return SimpleNamespace(**names)
+
+
+@pytest.fixture(params=["vllm", "sglang"])
+def server(request, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(request.param) as (url, starts):
+        yield SimpleNamespace(name=request.param, url=url, starts=starts)
+
+
+def assert_sample(sample, tokens):
+    assert sample.token_ids.tolist() == tokens
+    assert_rows(sample.routing, with_filler(routing_for(tokens)), padding=1)
+
+
+def answered(prompt, index=0):
+    return prompt + completion_for(prompt, index)
+
+
+def run_rollout(page, url, request, answers):
+    async def run():
+        async with aiohttp.ClientSession() as session:
+            return await page.rollout(session, url, request, LAYOUT, [5, 6, 7], lambda _: next(answers, None))
+
+    return asyncio.run(run())
+
+
+def test_a_conversation_of_token_ids(page, server):
+    sample = run_rollout(page, server.url, getattr(page, f"{server.name}_request"), iter([[8, 9], [10]]))
+    assert_sample(sample, answered([*answered([*answered([5, 6, 7]), 8, 9]), 10]))
+    assert server.starts == [0, 6, 12]
+
+
+def test_an_error_body_is_quoted(page, server):
+    with pytest.raises(rx.FormatError, match="no such route"):
+        run_rollout(page, server.url, lambda *_: ("/elsewhere", {}), iter([]))
+
+
+@pytest.mark.parametrize(("is_rewritten", "second_start"), [(False, 9), (True, 6)])
+def test_a_chat_conversation(page, server, is_rewritten, second_start):
+    with httpx.Client(base_url=server.url) as client:
+        trajectory, message = page.chat_turn(client, "moe", QUESTION, LAYOUT, rx.Trajectory(LAYOUT))
+        messages = [*QUESTION, {**message, "content": "So."} if is_rewritten else message, *QUESTION]
+        trajectory, _ = page.chat_turn(client, "moe", messages, LAYOUT, trajectory)
+    assert_sample(trajectory.sample(), answered(template(messages)))
+    assert server.starts == [0, second_start]
+
+
+def test_the_openai_sdk(page, server):
+    settings = {"base_url": f"{server.url}/v1", "api_key": "none", "max_retries": 0}
+
+    async def ask_async():
+        async with openai.AsyncOpenAI(**settings) as client:
+            return await page.ask_async(client, "moe", QUESTION, LAYOUT)
+
+    with openai.OpenAI(**settings) as client:
+        replies = [page.ask(client, "moe", QUESTION, LAYOUT), asyncio.run(ask_async())]
+        asked = {"model": "moe", "messages": QUESTION, "extra_body": page.WITH_ROUTING}
+        raw = client.chat.completions.with_raw_response.create(**asked)
+    for reply in replies:
+        assert_sample(reply.sample(), answered(template(QUESTION)))
+    with pytest.raises(rx.FormatError, match="Pass the HTTP response's body"):
+        rx.from_response(raw)
+
+
+def test_httpx_async_with_a_stream(page, server):
+    async def ask():
+        path, body = getattr(page, f"{server.name}_request")([5, 6, 7], 0)
+        async with (
+            httpx.AsyncClient() as client,
+            client.stream("POST", server.url + path, json={**body, "stream": True}) as response,
+        ):
+            return await rx.aread(response.aiter_bytes(), layout=LAYOUT)
+
+    assert_sample(asyncio.run(ask()).sample(prompt_token_ids=[5, 6, 7]), answered([5, 6, 7]))
+
+
+def run_example(name, folder, *arguments):
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    command = [sys.executable, ROOT / "examples" / name, *arguments, "--config", "config.json"]
+    return subprocess.run(command, cwd=folder, env=os.environ, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.native
+def test_the_aiohttp_example(server, tmp_path):
+    (tmp_path / "questions.txt").write_text("Why?\n\ntoo long\nHow so?\n")
+    result = run_example("aiohttp_client.py", tmp_path, server.url, "moe", "questions.txt", "-n", "2")
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+    assert "the prompt is too long" in result.stderr
+    prompts = [template([{"role": "user", "content": text}]) for text in ("Why?", "How so?")]
+    wanted = [answered(prompt, index) for prompt in prompts for index in (0, 1)]
+    for sample, tokens in zip(rx.load(tmp_path / "samples.parquet"), wanted, strict=True):
+        assert_sample(sample, tokens)
+
+
+@pytest.mark.native
+def test_the_httpx_example(server, tmp_path):
+    result = run_example("httpx_client.py", tmp_path, server.name, server.url, "5", "6", "7")
+    assert result.returncode == 0, result.stderr
+    (sample,) = rx.load(tmp_path / "sample.parquet")
+    assert_sample(sample, answered([5, 6, 7]))
