@@ -9,7 +9,7 @@ import pytest
 
 import routed_experts.verifiers
 from routed_experts import RoutingError
-from routed_experts.verifiers import UnsupportedVersionError, install, uninstall
+from routed_experts.verifiers import UnsupportedVersionError, install, sample, uninstall
 
 
 @pytest.fixture
@@ -39,11 +39,11 @@ def test_without_verifiers(monkeypatch):
 
 
 @pytest.mark.parametrize("version", ["0.1.14", "0.4.1", "0.4.0.dev3", "0.0.0+unknown"])
-def test_an_unknown_version_is_named(fake_module, version):
+def test_a_refusal_names_the_version_and_what_is_missing(fake_module, version):
     fake_module("verifiers", __version__=version)
     with pytest.raises(UnsupportedVersionError) as caught:
         install()
-    assert f"expected verifiers 0.3.1 or 0.4.0, got verifiers {version}" in str(caught.value)
+    assert f"verifiers {version}, so nothing was patched: cannot wrap renderers.client" in str(caught.value)
 
 
 def test_an_unknown_signature_patches_nothing(fake_module):
@@ -66,6 +66,6 @@ def test_bad_arguments():
 
 
 def test_public_names_pickle_by_their_public_module():
-    for public in (install, uninstall, UnsupportedVersionError):
+    for public in (install, sample, uninstall, UnsupportedVersionError):
         assert public.__module__ == routed_experts.verifiers.__name__
         assert pickle.loads(pickle.dumps(public)) is public

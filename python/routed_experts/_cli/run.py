@@ -13,6 +13,8 @@ from pathlib import Path
 
 from routed_experts import MoeLayout, RoutingError
 
+from .failure import complain
+
 # Python runs the sitecustomize.py in this folder as it starts, and that reads the variable.
 _STARTUP_FOLDER = str(Path(__file__).resolve().with_name("startup"))
 _SETTINGS_VARIABLE = "ROUTED_EXPERTS_RUN"
@@ -50,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         return _become(words, environment)
     except OSError as error:
-        print(f"routed-experts: cannot run {words[0]!r}: {error.strerror}", file=sys.stderr)
+        complain(f"cannot run {words[0]!r}: {error.strerror}")
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
 
 

@@ -1,42 +1,64 @@
 """A reply's routing, checked against its tokens."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .. import _core
-from .._model.layout import MoeLayout
-from .._model.payload import Payload, to_source
-from .._model.routing import RoutedExperts
-from .._replies.choice import Choice
-from .._replies.response import from_response
+import numpy as np
+
+from routed_experts import InvalidRoutingError, MoeLayout, RoutedExperts, from_response
+
+from ._prime import PRIME_KEYS, as_view, to_prime
+from ._sent import Sent
+
+_UINT8_EXPERTS = 256
 
 
-@dataclass(frozen=True)
-class Aligned:
-    """`routing` ends with the last token, whose row repeats the one before. `dtype` is the one to hand out."""
+class Aligned(Mapping[str, Any]):
+    """`routing` ends with the last token, whose row repeats the one before. `dtype` is the type to hand out.
 
-    routing: RoutedExperts
-    dtype: str
+    It can stand where verifiers expects the prime form: read as a dict it shows that form, which is encoded only then.
+    """
+
+    def __init__(self, routing: RoutedExperts, dtype: str, layout: MoeLayout | None) -> None:
+        self.routing = routing
+        self.dtype = dtype
+        self._layout = layout
+        self._prime: dict[str, Any] | None = None
+
+    def prime(self, sent: Sent | None = None) -> dict[str, Any]:
+        """The prime form. It reuses the text of `sent` where that holds just these rows in this type."""
+        if self._prime is None:
+            self._prime = (sent and self._reusing_text(sent)) or to_prime(self.routing, self._layout)
+        return self._prime
+
+    def _reusing_text(self, sent: Sent) -> dict[str, Any] | None:
+        routing = self.routing
+        shape = [len(routing) - routing.padding, *routing.shape[1:]]
+        match sent:
+            case Sent(None, {"data": text, "shape": [rows, *_]}) if (rows, sent.wire_dtype()) == (shape[0], self.dtype):
+                return {"data": as_view(text), "shape": shape, "start": routing.start, "dtype": self.dtype}
+        return None
+
+    def __getitem__(self, key: str) -> Any:
+        return self.prime()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(PRIME_KEYS)
+
+    def __len__(self) -> int:
+        return len(PRIME_KEYS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the memoryview, which can be neither copied nor pickled."""
+        return {**vars(self), "_prime": None}
 
 
-@dataclass(frozen=True)
-class Sent:
-    """Routing as the server sent it. `prompt` is the prompt part of the split form."""
+def align(sent: Sent, prompt_len: int, completion_len: int, start: int | None, layout: MoeLayout | None) -> Aligned:
+    """Decodes and checks every row. Call it off the event loop."""
 
-    prompt: Payload | None
-    payload: Payload | None
-
-    @classmethod
-    def find(cls, reply: Any) -> "Sent | None":
-        choice = Choice(reply, 0)
-        prompt, (_, payload) = choice.prompt_payload(), choice.payload()
-        return None if prompt is None and payload is None else cls(prompt, payload)
-
-    def align(self, prompt_len: int, completion_len: int, start: int | None, layout: MoeLayout | None) -> Aligned:
-        """Decodes and checks every row. Call it off the event loop."""
-        dtype = self._dtype(layout)
+    def decode(dtype: str) -> RoutedExperts:
         routing = from_response(
-            {"prompt_routed_experts": self.prompt, "routed_experts": self.payload},
+            {"prompt_routed_experts": sent.prompt, "routed_experts": sent.payload},
             prompt_len=prompt_len,
             completion_len=completion_len,
             start=start,
@@ -46,11 +68,18 @@ class Sent:
             threads=1,  # rollouts already run side by side
         )
         assert routing is not None
-        return Aligned(routing, dtype)
+        return routing
 
-    def _dtype(self, layout: MoeLayout | None) -> str:
-        if self.prompt is not None or isinstance(self.payload, list):
-            return "int16"
-        wire_dtype = to_source(self.payload, "routed_experts", _core.Options(layout=layout)).wire_dtype
-        # verifiers reads the prime form without us, and keeps its type. Elsewhere int32 would only waste memory.
-        return "int16" if wire_dtype == "int32" and not isinstance(self.payload, dict) else wire_dtype
+    dtype = wire_dtype = sent.wire_dtype()
+    if layout is not None:
+        dtype = "uint8" if layout.num_experts <= _UINT8_EXPERTS else "uint16"
+    if layout is None or wire_dtype.startswith("uint"):
+        return Aligned(decode(dtype), dtype, layout)
+
+    # A signed form marks a missing row with -1, which the layout's type cannot hold. Only such a reply gets int16.
+    try:
+        routing = decode(dtype)
+    except InvalidRoutingError:  # raised again on the next line, unless -1 was the cause
+        routing = decode("int16")
+    has_missing_rows = routing.dtype == "int16" and np.asarray(routing).min(initial=0) < 0
+    return Aligned(routing, "int16" if has_missing_rows else dtype, layout)

@@ -3,63 +3,96 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from .._model.errors import RoutingError
+from routed_experts import RoutingError
 
 Function: TypeAlias = Callable[..., Any]
 
 
 class UnsupportedVersionError(RoutingError, RuntimeError):
-    """The installed verifiers or renderers is not one that `install` knows."""
+    """`install` cannot make the rows right on the installed verifiers or renderers, and has patched nothing.
+
+    The message names the version, and the function that does not fit or the self-test that failed.
+    """
 
 
 @dataclass(frozen=True)
 class Hook:
-    """`name` is a function or `Class.method`. `wrapper` takes the original first, and then its arguments."""
+    """`name` is a function or `Class.method`. `wrapper` takes the original first, and then its arguments.
+
+    The wrapper relies on the first `positional` arguments and on those named in `keywords`. It passes on any others,
+    so the function may gain more.
+    """
 
     module: str
     name: str
-    signatures: tuple[str, ...]
     wrapper: Function
+    positional: int = 0
+    keywords: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.module}.{self.name}"
 
-    def check(self) -> None:
-        try:
-            found = _signature(getattr(*self._place()))
-        except (ImportError, AttributeError, TypeError) as error:
-            raise UnsupportedVersionError(f"cannot wrap {self}, so nothing was patched: {error}") from error
-        if found not in self.signatures:
-            raise UnsupportedVersionError(
-                f"cannot wrap {self}, so nothing was patched: expected {' or '.join(self.signatures)}, got {found}"
-            )
+    def function(self) -> Function:
+        function: Function = getattr(*self.place())
+        return function
 
-    def attach(self) -> Callable[[], None]:
-        """Returns the function that undoes it."""
-        owner, name = self._place()
-        original = getattr(owner, name)
-        wrapped = _bind(self.wrapper, original)
-        _replace(owner, name, original, wrapped)
-        return lambda: _replace(owner, name, wrapped, original)
-
-    def _place(self) -> tuple[Any, str]:
+    def place(self) -> tuple[Any, str]:
         *classes, name = self.name.split(".")
         return functools.reduce(getattr, classes, import_module(self.module)), name
 
+    def misfit(self) -> str | None:
+        """Why the function cannot be wrapped, if it cannot."""
+        try:
+            function = self.function()
+            signature = inspect.signature(function)
+        except (ImportError, AttributeError, TypeError, ValueError) as error:
+            return f"cannot wrap {self}: {error}"
+        is_async = inspect.iscoroutinefunction(self.wrapper)
+        if inspect.iscoroutinefunction(function) == is_async and self._accepts(signature):
+            return None
+        needed = ", ".join([*"_" * self.positional, *(f"{keyword}=" for keyword in self.keywords), "..."])
+        found = ", ".join(signature.parameters)
+        return (
+            f"cannot wrap {self}: expected {'async ' * is_async}({needed}), "
+            f"got {'async ' * inspect.iscoroutinefunction(function)}({found})"
+        )
 
-def _signature(function: Function) -> str:
-    """Such as `async (a, *, b)`. Annotations and defaults do not matter to a wrapper."""
-    bare = [
-        parameter.replace(annotation=parameter.empty, default=parameter.empty)
-        for parameter in inspect.signature(function).parameters.values()
-    ]
-    return "async " * inspect.iscoroutinefunction(function) + str(inspect.Signature(bare))
+    def _accepts(self, signature: inspect.Signature) -> bool:
+        try:
+            signature.bind_partial(*[None] * self.positional, **dict.fromkeys(self.keywords))
+        except TypeError:
+            return False
+        return True
+
+
+class Patch:
+    """Wrappers around the functions that are in place now. They can be attached and detached any number of times."""
+
+    def __init__(self, hooks: Iterable[Hook]) -> None:
+        self._swaps = [(*hook.place(), hook.function(), _bind(hook.wrapper, hook.function())) for hook in hooks]
+
+    def attach(self) -> None:
+        for owner, name, original, wrapped in self._swaps:
+            _replace(owner, name, original, wrapped)
+
+    def detach(self) -> None:
+        for owner, name, original, wrapped in self._swaps:
+            _replace(owner, name, wrapped, original)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        self.attach()
+        try:
+            yield
+        finally:
+            self.detach()
 
 
 def _bind(wrapper: Function, original: Function) -> Function:
@@ -75,11 +108,12 @@ def _bind(wrapper: Function, original: Function) -> Function:
 
 
 def _replace(owner: Any, name: str, old: Function, new: Function) -> None:
-    holders = [owner]
-    if isinstance(owner, ModuleType):
-        # `from module import name` leaves a copy of the name in every module that ran it.
-        holders += [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
-    for holder in holders:
+    if not isinstance(owner, ModuleType):
+        if getattr(owner, name) is old:  # the method may be inherited
+            setattr(owner, name, new)
+        return
+    # `from module import name` leaves a copy of the name in every module that ran it.
+    for module in [owner, *list(sys.modules.values())]:
         # Plain attribute access would make lazy modules load.
-        if object.__getattribute__(holder, "__dict__").get(name) is old:
-            setattr(holder, name, new)
+        if issubclass(type(module), ModuleType) and object.__getattribute__(module, "__dict__").get(name) is old:
+            setattr(module, name, new)

@@ -1,23 +1,21 @@
-"""Chooses the hooks for the installed verifiers, and attaches all of them or none."""
+"""Turns the drop-in on and off."""
 
 import threading
-from collections.abc import Callable
+import warnings
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Literal
 
-from .._model.errors import RoutingError
-from .._model.layout import MoeLayout
-from . import _generate, _legacy, _transport, _v1
-from ._hooks import Hook, UnsupportedVersionError
+from routed_experts import MoeLayout, RoutingError
 
-_HAS_LEGACY_CLIENTS = {"0.3.1": True, "0.4.0": False}
+from ._hooks import Patch
+from ._plan import Candidates, Plan, version
 
 
 @dataclass(frozen=True)
 class _Installed:
     settings: tuple[MoeLayout | None, str]
-    detachers: list[Callable[[], None]]
+    plan: Plan
+    patch: Patch
 
 
 _lock = threading.RLock()
@@ -25,49 +23,73 @@ _installed: _Installed | None = None
 
 
 def install(*, layout: MoeLayout | None = None, transport: Literal["httpx", "aiohttp"] = "httpx") -> tuple[str, ...]:
-    """Attach to verifiers in this process, and return the dotted names of the functions that are wrapped.
+    """Make verifiers, in this process, read every routing form and fail a turn whose rows do not fit its tokens.
 
-    `layout` gives shapeless forms their shape, and checks the shape and ids of all others. With
-    `transport="aiohttp"`, clients made from now on read replies with less CPU.
+    No version is accepted or refused by its number. A short offline self-test shows whether the rows come out right.
+    Calling it again changes nothing, unless the arguments differ: then they replace the earlier ones. A spawned
+    process needs its own call, which `routed-experts run` makes for you.
 
-    Calling it again changes nothing, unless the arguments differ: then they replace the earlier ones.
-    An `UnsupportedVersionError` leaves everything as it was.
+    Args:
+        layout: The model's layers, top_k and experts. SGLang's form needs it, and the others are checked against it.
+            It also fixes the id type: uint8 up to 256 experts, and uint16 above. A reply with missing rows, whose
+            ids are -1, gets int16.
+        transport: With "aiohttp", clients that are made from now on read replies with less CPU. It needs the
+            httpx-aiohttp package.
+
+    Returns:
+        The dotted names of the functions that are wrapped.
+
+    Raises:
+        UnsupportedVersionError: The rows cannot be made right on this verifiers. Everything is left as it was.
+        ImportError: verifiers is not installed, or httpx-aiohttp is needed and is not.
+        TypeError: `layout` is not a `MoeLayout`.
+        RoutingError: `transport` is neither of the two.
+
+    Warns:
+        RuntimeWarning: Once, if a hook that right rows do not depend on does not fit and is left out.
+
+    Example:
+        import routed_experts.verifiers
+        from routed_experts import MoeLayout
+
+        routed_experts.verifiers.install(layout=MoeLayout(layers=48, top_k=8, num_experts=128))
     """
-    global _installed
     if layout is not None and not isinstance(layout, MoeLayout):
         raise TypeError(f"layout must be a MoeLayout, got {type(layout).__name__}")
     if transport not in ("httpx", "aiohttp"):
-        raise RoutingError(f"transport must be 'httpx' or 'aiohttp', got {transport!r}")
-    hooks = _choose_hooks(layout, transport)
-    for hook in hooks:
-        hook.check()
+        raise RoutingError(f"transport must be 'httpx' or 'aiohttp', got {transport!r}", field="transport")
+    # Outside the lock: under `routed-experts run`, importing verifiers calls this function, perhaps on another thread.
+    candidates = Candidates(layout, transport)
     with _lock:
-        if _installed is None or _installed.settings != (layout, transport):
-            uninstall()
-            _installed = _Installed((layout, transport), [hook.attach() for hook in hooks])
-    return tuple(map(str, hooks))
+        before = _installed
+        now = before if before and before.settings == (layout, transport) else _replace(candidates, (layout, transport))
+    if news := [reason for reason in now.plan.skipped if before is None or reason not in before.plan.skipped]:
+        message = f"on {version()}, routed-experts gives the right rows but may be slower: {'; '.join(news)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return tuple(map(str, now.plan.hooks))
+
+
+def _replace(candidates: Candidates, settings: tuple[MoeLayout | None, str]) -> _Installed:
+    """Puts new hooks in place of any earlier ones. After an error, those are back."""
+    global _installed
+    if _installed is not None:
+        _installed.patch.detach()
+    try:
+        plan = candidates.choose()
+        _installed = _Installed(settings, plan, Patch(plan.hooks))
+        return _installed
+    finally:
+        if _installed is not None:
+            _installed.patch.attach()
 
 
 def uninstall() -> None:
-    """Put back every function that `install` wrapped. Does nothing if there is none."""
+    """Put back every function that `install` wrapped. Does nothing if there is none.
+
+    Clients that were moved to aiohttp stay on it, and traces keep their rows.
+    """
     global _installed
     with _lock:
         if _installed is not None:
-            for detach in _installed.detachers:
-                detach()
+            _installed.patch.detach()
             _installed = None
-
-
-def _choose_hooks(layout: MoeLayout | None, transport: str) -> list[Hook]:
-    version = str(getattr(import_module("verifiers"), "__version__", "of an unknown version"))
-    has_legacy_clients = _HAS_LEGACY_CLIENTS.get(version.partition("+")[0])
-    if has_legacy_clients is None:
-        raise UnsupportedVersionError(
-            f"expected verifiers {' or '.join(_HAS_LEGACY_CLIENTS)}, got verifiers {version}, so nothing was patched"
-        )
-    hooks = [*_generate.hooks(), *_v1.hooks(layout)]
-    if has_legacy_clients:
-        hooks += _legacy.hooks(layout)
-    if transport == "aiohttp":
-        hooks += _transport.hooks(has_legacy_clients)
-    return hooks

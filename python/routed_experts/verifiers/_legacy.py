@@ -1,54 +1,55 @@
-"""The adapter for the chat, completions and renderer clients of `verifiers.legacy`."""
+"""The adapter for the chat, completions and renderer clients that verifiers had before 0.4."""
 
 import asyncio
 from collections.abc import Mapping
 from functools import partial
+from importlib import import_module
 from typing import Any
 
-from .._model.fields import fields_of
-from .._model.layout import MoeLayout
-from .._replies.body import loads
-from ._aligned import Sent
+from routed_experts import MoeLayout, loads
+
+from ._aligned import align
 from ._generate import START_KEY
 from ._hooks import Function, Hook
-from ._prime import as_view, cut, to_prime
+from ._prime import cut
+from ._sent import Sent
 
-_CLIENTS = "verifiers.legacy.clients"
-_COMPLETIONS = f"{_CLIENTS}.openai_completions_client"
 _SGLANG_START_KEY = "routed_experts_start_len"
 _SGLANG_LAST_PROMPT_TOKEN = -1
 
 
-def hooks(layout: MoeLayout | None) -> list[Hook]:
-    converters = [
-        Hook(module, f"{client}.from_native_response", ("async (self, response)",), partial(_convert, layout))
-        for module, client in [
-            (f"{_CLIENTS}.openai_chat_completions_client", "OpenAIChatCompletionsClient"),
-            (_COMPLETIONS, "OpenAICompletionsClient"),
-            (f"{_CLIENTS}.renderer_client", "RendererClient"),
-        ]
-    ]
-    return [
+def find_package() -> str | None:
+    """The package that holds the legacy clients. None if there is none, or it cannot be imported."""
+    return next((name for name in ("verifiers.legacy", "verifiers") if _imports(f"{name}.clients")), None)
+
+
+def _imports(module: str) -> bool:
+    try:
+        import_module(module)
+    except Exception:  # a dependency of another version can fail in any way, and then nobody can use this client
+        return False
+    return True
+
+
+def hooks(package: str, layout: MoeLayout | None) -> list[Hook]:
+    chat = f"{package}.clients.openai_chat_completions_client"
+    completions = f"{package}.clients.openai_completions_client"
+    convert = partial(_convert, layout)
+    every_hook = [
         Hook(
-            "verifiers.legacy.utils.client_utils",
+            f"{package}.utils.client_utils",
             "post_chat_completion_with_routed_experts_sidecar",
-            ("async (client, path, *, body, extra_headers)",),
             _post_chat,
+            2,
+            ("body", "extra_headers"),
         ),
-        Hook(
-            _COMPLETIONS,
-            "OpenAICompletionsClient.get_native_response",
-            ("async (self, prompt, model, sampling_args, tools, **kwargs)",),
-            _post_completion,
-        ),
-        *converters,
-        Hook(
-            "verifiers.legacy.utils.response_utils",
-            "parse_response_tokens",
-            ("async (response, max_seq_len)",),
-            _parse_response_tokens,
-        ),
+        Hook(completions, "OpenAICompletionsClient.get_native_response", _post_completion, 4),
+        Hook(chat, "OpenAIChatCompletionsClient.from_native_response", convert, 2),
+        Hook(completions, "OpenAICompletionsClient.from_native_response", convert, 2),
+        Hook(f"{package}.clients.renderer_client", "RendererClient.from_native_response", convert, 2),
+        Hook(f"{package}.utils.response_utils", "parse_response_tokens", _parse_response_tokens, 2),
     ]
+    return [hook for hook in every_hook if _imports(hook.module)]
 
 
 async def _post_chat(
@@ -83,8 +84,8 @@ async def _convert(layout: MoeLayout | None, original: Function, client: Any, re
     converted = await original(client, _without_routing(response))
     tokens = converted.message.tokens
     # Without token ids verifiers makes no training sample, and has no place for routing.
-    if tokens is not None and (sent := Sent.find(response)):
-        start = (fields_of(response) or {}).get(START_KEY)
+    if tokens is not None and (sent := Sent.find(*getattr(response, "choices", [])[:1], response)):
+        start = dict(response).get(START_KEY)
         tokens.routed_experts = await asyncio.to_thread(_checked_payload, sent, tokens, start, layout)
     return converted
 
@@ -102,14 +103,7 @@ def _without_routing(response: Any) -> Any:
 def _checked_payload(sent: Sent, tokens: Any, start: int | None, layout: MoeLayout | None) -> dict[str, Any]:
     if start == _SGLANG_LAST_PROMPT_TOKEN:
         start = len(tokens.prompt_ids) - 1
-    aligned = sent.align(len(tokens.prompt_ids), len(tokens.completion_ids), start, layout)
-    routing = aligned.routing
-    match sent:
-        case Sent(None, {"data": text, "shape": [rows, *_]}) if rows == len(routing) - routing.padding:
-            # The text holds just these rows, so it need not be encoded again.
-            shape = [rows, *routing.shape[1:]]
-            return {"data": as_view(text), "shape": shape, "start": routing.start, "dtype": aligned.dtype}
-    return to_prime(routing, layout)
+    return align(sent, len(tokens.prompt_ids), len(tokens.completion_ids), start, layout).prime(sent)
 
 
 async def _parse_response_tokens(original: Function, response: Any, max_seq_len: int | None = None) -> Any:

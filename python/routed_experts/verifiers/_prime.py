@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._model.layout import MoeLayout
-from .._model.routing import RoutedExperts
-from .._replies.encode import encode
+from routed_experts import MoeLayout, RoutedExperts, encode
+
+PRIME_KEYS = ("data", "shape", "start", "dtype")
 
 
 def as_view(text: str | bytes | memoryview) -> memoryview:
@@ -15,7 +15,7 @@ def as_view(text: str | bytes | memoryview) -> memoryview:
 
 
 def to_prime(routing: RoutedExperts, layout: MoeLayout | None) -> dict[str, Any]:
-    """The form cannot mark filler, so it has none."""
+    """The form cannot mark the last token's filler row, so that row is left out."""
     payload: dict[str, Any] = encode(routing, "prime", layout=layout)
     return {**payload, "data": as_view(payload["data"])}
 
@@ -26,6 +26,7 @@ def cut(payload: dict[str, Any], end: int) -> dict[str, Any]:
     rows = max(0, end - payload["start"])
     if rows >= held:
         return payload
+    # Four characters hold three bytes. Whole groups are kept as text, and the last bytes are encoded again.
     groups, spare_bytes = divmod(rows * layers * top_k * np.dtype(payload["dtype"]).itemsize, 3)
     text, edge = as_view(payload["data"]), 4 * groups
     last_group = b64encode(b64decode(text[edge : edge + 4])[:spare_bytes])

@@ -1,48 +1,73 @@
-"""Moves verifiers' model clients onto aiohttp, whose HTTP parser is written in C."""
+"""Moves verifiers' model clients onto aiohttp, whose HTTP parser is written in C. These hooks only save time."""
 
+import warnings
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from ._hooks import Function, Hook
+from ._v1 import CLIENT
 
-_LEGACY_UTILS = "verifiers.legacy.utils.client_utils"
 _CHUNK_BYTES = 1 << 20
 
 
-def hooks(has_legacy_clients: bool) -> list[Hook]:
+def hooks(legacy_package: str | None) -> list[Hook]:
     try:
         http_client = import_module("httpx_aiohttp").HttpxAiohttpClient
     except ImportError as error:
-        raise ImportError("transport='aiohttp' needs one more package: pip install httpx-aiohttp") from error
-    v1 = Hook("verifiers.v1.clients.train", "TrainClient.__init__", ("(self, config)",), partial(_init, http_client))
-    legacy = Hook(_LEGACY_UTILS, "setup_openai_client", ("(config)",), partial(_setup_openai_client, http_client))
-    return [v1, legacy] if has_legacy_clients else [v1]
+        raise ImportError("the aiohttp transport needs one more package: pip install httpx-aiohttp") from error
+    v1 = Hook(CLIENT, "TrainClient.__init__", partial(_init, http_client), 2)
+    if legacy_package is None:
+        return [v1]
+    return [v1, Hook(f"{legacy_package}.utils.client_utils", "setup_openai_client", partial(_setup, http_client))]
 
 
-def _init(http_client: Function, original: Function, train_client: Any, config: Any) -> None:
-    original(train_client, config)
-    limits = import_module("verifiers.v1.clients.base").DEFAULT_LIMITS
-    train_client.client = _moved(train_client.client, http_client, limits)
+def _init(http_client: type, original: Function, train_client: Any, *args: Any, **kwargs: Any) -> None:
+    original(train_client, *args, **kwargs)
+    # The attribute that holds the SDK client has had several names.
+    sdk_type = import_module("openai").AsyncOpenAI
+    sdks = {name: value for name, value in vars(train_client).items() if isinstance(value, sdk_type)}
+    if not sdks:
+        _warn("it holds no AsyncOpenAI")
+    for name, sdk in sdks.items():
+        setattr(train_client, name, _moved(sdk, http_client))
 
 
-def _setup_openai_client(http_client: Function, original: Function, config: Any) -> Any:
+def _setup(http_client: type, original: Function, *args: Any, **kwargs: Any) -> Any:
+    return _moved(original(*args, **kwargs), http_client)
+
+
+def _moved(sdk: Any, http_client: type) -> Any:
+    """The same SDK client on another HTTP client. The old one has opened no connection, so needs no closing."""
     import httpx
 
-    endpoint = import_module(_LEGACY_UTILS).resolve_client_config(config)
-    limits = httpx.Limits(
-        max_connections=endpoint.max_connections, max_keepalive_connections=endpoint.max_keepalive_connections
-    )
-    return _moved(original(config), http_client, limits)
+    try:
+        old: Any = sdk._client
+        if isinstance(old, http_client):
+            return sdk
+        pool = sdk._client._transport._pool
+        limits = httpx.Limits(
+            max_connections=pool._max_connections,
+            max_keepalive_connections=pool._max_keepalive_connections,
+            keepalive_expiry=pool._keepalive_expiry,
+        )
+        hooks = {**old.event_hooks, "response": [_read_in_bulk, *old.event_hooks["response"]]}
+        new = http_client(
+            timeout=old.timeout,
+            headers=old.headers,
+            follow_redirects=old.follow_redirects,
+            limits=limits,
+            event_hooks=hooks,
+        )
+        return sdk.with_options(http_client=new)
+    except (AttributeError, TypeError) as error:
+        _warn(repr(error))
+        return sdk
 
 
-def _moved(sdk: Any, http_client: Function, limits: Any) -> Any:
-    """The same SDK client on another HTTP client. The old one has opened no connection, so needs no closing."""
-    old = sdk._client
-    new = http_client(
-        timeout=old.timeout, headers=old.headers, limits=limits, event_hooks={"response": [_read_in_bulk]}
-    )
-    return sdk.with_options(http_client=new)
+def _warn(reason: str) -> None:
+    # Python shows a warning from one line once, however many clients are made.
+    warnings.warn(f"routed-experts leaves a verifiers client on its own transport: {reason}", RuntimeWarning, 1)
 
 
 async def _read_in_bulk(response: Any) -> None:

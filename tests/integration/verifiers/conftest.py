@@ -1,21 +1,32 @@
-from functools import partial
+import ssl
+from functools import cache, partial
 
 import pytest
+import renderers.base
 from conversation import Conversation, intercepting, train_config
 from engine import Engine, serving
+from installed import BEFORE_0_3, BEFORE_0_4
 from qwen3_tokenizer import save_tokenizer
 
 import routed_experts.verifiers
-import verifiers
 
-collect_ignore = [] if verifiers.__version__ == "0.3.1" else ["test_legacy_clients.py"]
+collect_ignore = [] if BEFORE_0_4 else ["test_legacy_clients.py"]
 
 
 @pytest.fixture(autouse=True)
 def drop_in():
+    """Also replaces whatever the last test installed."""
     routed_experts.verifiers.install()
-    yield
-    routed_experts.verifiers.uninstall()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_clients():
+    """Every test makes new clients. Loading certificates, and before 0.3 a tokenizer, would take most of its time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ssl.SSLContext, "load_verify_locations", lambda *_, **__: None)  # the servers speak plain HTTP
+        if BEFORE_0_3:
+            patch.setattr(renderers.base, "load_tokenizer", cache(renderers.base.load_tokenizer))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -3,15 +3,17 @@
 import pickle
 import pkgutil
 import re
+import socket
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import pytest
 import renderers.client
-from conversation import assert_exact_routing
+from conversation import TURNS, assert_exact_routing
+from installed import BEFORE_0_4, HAS_LEGACY_RENDERER_CLIENT, RENDERERS, VERIFIERS
 
-import verifiers
 from routed_experts import MoeLayout
 from routed_experts.verifiers import UnsupportedVersionError, install, uninstall
 
@@ -78,30 +80,34 @@ def test_names_imported_before_or_after_follow(monkeypatch):
     assert early.generate is late.generate is original
 
 
-@pytest.mark.parametrize("fault", ["changed", "gone"])
-def test_any_unknown_function_patches_nothing(monkeypatch, fault):
-    names = install(transport="aiohttp")
-    uninstall()
-    for name in names:
-        owner, _, attribute = name.rpartition(".")
-        with monkeypatch.context() as patch:
-            patch.setattr(pkgutil.resolve_name(owner), attribute, (lambda other: None) if fault == "changed" else None)
-            before = functions(names)
-            with pytest.raises(UnsupportedVersionError, match=re.escape(name)):
-                install(transport="aiohttp")
-            assert functions(names) == before
-
-
 def test_a_refused_call_keeps_the_earlier_installation(monkeypatch):
     names = install()
     wrapped = functions(names)
     monkeypatch.setitem(sys.modules, "httpx_aiohttp", None)
     with pytest.raises(ImportError, match="httpx-aiohttp"):
         install(transport="aiohttp")
-    monkeypatch.setattr(verifiers, "__version__", "0.5.0")
-    with pytest.raises(UnsupportedVersionError):
-        install()
+    monkeypatch.setattr("verifiers.v1.graph.prepare_turn", None)
+    with pytest.raises(UnsupportedVersionError, match="self-test"):
+        install(layout=MoeLayout(2, 2, 8))
     assert functions(names) == wrapped
+
+
+def test_every_hook_fits():
+    uninstall()
+    with warnings.catch_warnings(action="error"):
+        names = install(transport="aiohttp")
+    assert [name.rpartition(".")[2] for name in names[:6]] == [
+        *("parse_generate_response", "generate", "response_from_generate", "get_response"),
+        *("_commit_turn", "_attribute_routed_experts"),
+    ]
+    assert len(names) == 7 + 6 * BEFORE_0_4 + HAS_LEGACY_RENDERER_CLIENT
+
+
+async def test_installing_needs_no_network_and_works_inside_an_event_loop(monkeypatch):
+    uninstall()
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "socket", None)
+        assert "verifiers.v1.graph._attribute_routed_experts" in install()
 
 
 def test_wrapped_functions_still_pickle():
@@ -113,10 +119,16 @@ def test_the_manual_names_every_wrapped_function():
     assert [name for name in install(transport="aiohttp") if name.rpartition(".")[2] not in manual] == []
 
 
-@pytest.mark.parametrize(
-    "code", re.findall(r"<!-- needs: verifiers -->\n```python\n(.*?)```", MANUAL.read_text(), re.S)
-)
-def test_the_manuals_examples_install_it(code):
-    uninstall()
-    exec(code, {})
-    assert hasattr(renderers.client.generate, "__wrapped__")
+async def test_the_manuals_examples(new_conversation):
+    chat = new_conversation()
+    await chat.say(*TURNS)
+    names = {"trace": chat.trace}
+    for code in re.findall(r"<!-- needs: verifiers -->\n```python\n(.*?)```", MANUAL.read_text(), re.S):
+        uninstall()
+        exec(code, names)
+        assert hasattr(renderers.client.generate, "__wrapped__") == ("install(" in code)
+    assert [len(sample) for sample in names["samples"]] == [len(chat.trace.branches[0].token_ids)]
+
+
+def test_the_manual_lists_this_version():
+    assert re.search(rf"^\| {VERIFIERS} \| [^|]*\b{RENDERERS}\b", MANUAL.read_text(), re.M)

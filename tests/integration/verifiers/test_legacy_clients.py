@@ -1,4 +1,4 @@
-"""The chat, completions and renderer clients of verifiers 0.3.1."""
+"""The chat, completions and renderer clients that verifiers had before 0.4."""
 
 import json
 from pathlib import Path
@@ -9,17 +9,19 @@ import pytest
 from conversation import RENDERER, UNSET_KEY_VARIABLE
 from datasets import Dataset
 from engine import FORMS, SHAPED_FORMS, read_prime
-from verifiers.legacy.clients import resolve_client
-from verifiers.legacy.errors import ModelError
-from verifiers.legacy.types import ClientConfig, UserMessage
-from verifiers.legacy.utils.response_utils import parse_response_tokens
-from verifiers.legacy.utils.serve_utils import msgpack_encoder
+from installed import HAS_LEGACY_RENDERER_CLIENT, legacy
 
 import verifiers as vf
 from routed_experts import AlignmentError, FormatError, MoeLayout
 from routed_experts.verifiers import install
 
-CLIENTS = ["openai_chat_completions", "openai_completions", "renderer"]
+resolve_client = legacy("clients").resolve_client
+ModelError = legacy("errors").ModelError
+ClientConfig, UserMessage = legacy("types").ClientConfig, legacy("types").UserMessage
+parse_response_tokens = legacy("utils.response_utils").parse_response_tokens
+msgpack_encoder = legacy("utils.serve_utils").msgpack_encoder
+
+CLIENTS = ["openai_chat_completions", "openai_completions", *["renderer"] * HAS_LEGACY_RENDERER_CLIENT]
 REPLIES = Path(__file__).parents[2] / "data" / "replies"
 
 
@@ -67,6 +69,17 @@ async def test_every_form(engine, ask, client_type, form, start, honours_start):
     tokens = (await ask(client_type, routed_experts_prompt_start=start)).message.tokens
     assert isinstance(tokens.routed_experts["data"], memoryview)
     assert_exact_payload(tokens, engine, start)
+
+
+@pytest.mark.parametrize(("num_experts", "dtype"), [(256, "uint8"), (512, "uint16")])
+@pytest.mark.parametrize("form", ["prime", "vllm", "split"])
+@pytest.mark.parametrize("client_type", CLIENTS)
+async def test_a_layout_fixes_the_type(engine, ask, client_type, form, num_experts, dtype):
+    engine.form, engine.num_experts, engine.narrow_below = form, 512, 10_000
+    install(layout=MoeLayout(engine.layers, engine.top_k, num_experts))
+    tokens = (await ask(client_type)).message.tokens
+    assert tokens.routed_experts["dtype"] == dtype
+    assert_exact_payload(tokens, engine)
 
 
 @pytest.mark.parametrize(("requested", "start"), [(4, 4), (-1, 10)])
@@ -147,6 +160,7 @@ class ThreeTurns(vf.MultiTurnEnv):
         return [UserMessage(content="Go on.")]
 
 
+@pytest.mark.skipif(not HAS_LEGACY_RENDERER_CLIENT, reason="the renderer client cannot be imported")
 @pytest.mark.parametrize("max_seq_len", [None, 5, 40])
 @pytest.mark.parametrize("form", ["split", "vllm", "prime"])
 async def test_a_whole_rollout_crosses_msgpack(engine, client_config, form, max_seq_len):

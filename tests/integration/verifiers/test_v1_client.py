@@ -8,33 +8,13 @@ import threading
 import numpy as np
 import pytest
 import verifiers.v1 as vf
-from conversation import assert_exact_routing
-from engine import FORMS, SHAPED_FORMS, read_prime
+from conversation import TURNS, assert_exact_routing, assert_turn_fails_cleanly, node_arrays, serve_form
+from engine import FORMS, read_prime
+from installed import BEFORE_0_3_1, CHECKS_LOGPROBS, IS_OLDEST
 from renderers import Qwen3RendererConfig
 
 from routed_experts import MoeLayout
 from routed_experts.verifiers import _aligned, install, uninstall
-
-TURNS = ("What day is it?", "And tomorrow?", "Thank you.")
-
-
-def serve_form(engine, form):
-    engine.form = form
-    if form not in SHAPED_FORMS:
-        install(layout=MoeLayout(engine.layers, engine.top_k, engine.num_experts))
-
-
-def node_arrays(trace):
-    return [node.routed_experts for node in trace.nodes if node.token_ids]
-
-
-async def assert_turn_fails_cleanly(chat, error, message):
-    nodes = [node.model_dump() for node in chat.trace.nodes]
-    reply = await chat.attempt("This turn fails.")
-    assert reply.status_code == 502
-    assert re.search(message, reply.text)
-    assert chat.trace.calls[-1].error.type == error
-    assert [node.model_dump() for node in chat.trace.nodes] == nodes
 
 
 @pytest.mark.parametrize("honours_start", [True, False])
@@ -48,24 +28,6 @@ async def test_every_form_over_three_turns(engine, new_conversation, form, num_e
     assert engine.requests[-1]["sampling_params"]["routed_experts_prompt_start"] > 0
     assert_exact_routing(chat.trace, engine)
     assert all(type(rows) is np.ndarray and rows.flags.owndata for rows in node_arrays(chat.trace))
-
-
-@pytest.mark.parametrize(
-    ("form", "num_experts", "dtype"),
-    [
-        ("vllm", 256, "uint8"),
-        ("vllm", 512, "uint16"),
-        ("prime", 256, "uint8"),
-        ("split", 256, "int16"),
-        ("sglang", 256, "int16"),
-    ],
-)
-async def test_nodes_keep_a_narrow_type(engine, new_conversation, form, num_experts, dtype):
-    engine.num_experts = num_experts
-    serve_form(engine, form)
-    chat = new_conversation()
-    await chat.say(*TURNS)
-    assert {rows.dtype.name for rows in node_arrays(chat.trace)} == {dtype}
 
 
 async def test_the_prime_form_gives_what_upstream_gives(engine, new_conversation):
@@ -84,17 +46,6 @@ async def test_completions_of_one_token(engine, new_conversation, form):
     serve_form(engine, form)
     chat = new_conversation()
     await chat.say(*TURNS)
-    assert_exact_routing(chat.trace, engine)
-
-
-async def test_a_later_turn_may_need_a_wider_type(engine, new_conversation):
-    engine.form, engine.num_experts, engine.narrow_below = "prime", 512, 10_000
-    chat = new_conversation()
-    await chat.say(TURNS[0])
-    assert chat.trace.branches[0].routed_experts.dtype == np.uint8
-    engine.narrow_below = boundary = len(chat.trace.branches[0].token_ids) - 1
-    await chat.say(TURNS[1])
-    assert chat.trace.branches[0].routed_experts[boundary].max() > 255
     assert_exact_routing(chat.trace, engine)
 
 
@@ -122,7 +73,7 @@ async def test_routing_off(engine, new_conversation, older_logprobs):
     chat = new_conversation()
     await chat.say(*TURNS)
     assert chat.trace.branches[0].routed_experts is None
-    assert chat.trace.nodes[-1].logprobs == [-0.5] * len(engine.completion)
+    assert list(chat.trace.nodes[-1].logprobs) == [-0.5] * len(engine.completion)
 
 
 async def test_a_turn_without_routing_leaves_the_branch_without(engine, new_conversation):
@@ -161,7 +112,7 @@ async def test_concurrent_turns_of_one_rollout(engine, new_conversation):
     chat = new_conversation()
     await chat.say(TURNS[0])
     await asyncio.gather(chat.say("Left."), chat.say("Left."), chat.say("To the right, please."))
-    assert len(chat.trace.branches) == 3
+    assert len(chat.trace.branches) == (2 if BEFORE_0_3_1 and not IS_OLDEST else 3)  # some merge equal requests
     assert_exact_routing(chat.trace, engine)
 
 
@@ -197,7 +148,10 @@ async def test_a_wrong_row_count_fails_only_that_turn(engine, new_conversation, 
         ("vllm", rb".{40}$", b"", "FormatError", "JSON"),
         ("split", b'"prompt_routed_experts"', b'"dropped"', "MissingRoutingError", "prompt_routed_experts"),
         ("split", b'"routed_experts"', b'"dropped"', "MissingRoutingError", "completion_routed_experts"),
-        ("vllm", rb'"token_id":\d+', b'"token_id":1', "MalformedGenerateResponseError", "token must be"),
+        pytest.param(
+            *("vllm", rb'"token_id":\d+', b'"token_id":1', "MalformedGenerateResponseError", "token must be"),
+            marks=pytest.mark.skipif(not CHECKS_LOGPROBS, reason="this renderers does not compare the tokens"),
+        ),
     ],
 )
 async def test_a_damaged_reply_fails_only_that_turn(
@@ -217,7 +171,11 @@ async def test_a_change_of_shape_fails_the_turn(engine, new_conversation):
     chat = new_conversation()
     await chat.say(TURNS[0])
     engine.layers += 1
-    await assert_turn_fails_cleanly(chat, "AlignmentError", "earlier turns")
+    if IS_OLDEST:  # its server answers an error in the commit with a bare 500
+        assert (await chat.attempt(TURNS[1])).status_code == 500
+        assert len(chat.trace.nodes) == 2
+    else:
+        await assert_turn_fails_cleanly(chat, "AlignmentError", "earlier turns")
 
 
 async def test_a_shapeless_form_asks_for_a_layout(engine, new_conversation):
@@ -243,6 +201,7 @@ async def test_decoding_stays_off_the_event_loop(new_conversation, monkeypatch):
     assert threading.current_thread() not in threads
 
 
+@pytest.mark.skipif(BEFORE_0_3_1, reason="there are no response hooks yet")
 async def test_response_hooks_see_the_prime_form(engine, new_conversation):
     seen = []
 
@@ -268,5 +227,5 @@ async def test_the_aiohttp_transport(engine, new_conversation, config, monkeypat
     await chat.say(*TURNS)
     assert_exact_routing(chat.trace, engine)
     assert sum(request.method == "POST" for request in requests) == len(TURNS)
-    assert requests[-1].extensions["timeout"]["read"] is None
+    assert requests[-1].extensions["timeout"]["read"] == (600 if BEFORE_0_3_1 else None)  # verifiers' own setting
     assert engine.headers["x-run"] == "seven"

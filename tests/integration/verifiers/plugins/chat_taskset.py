@@ -2,9 +2,7 @@
 
 import httpx
 import verifiers.v1 as vf
-from verifiers.v1.configs.harness import HarnessConfig
-from verifiers.v1.harness import Harness
-from verifiers.v1.runtimes import ProgramResult
+from verifiers.v1 import Harness, HarnessConfig, ProgramResult
 
 
 class ChatTaskset(vf.Taskset[vf.Task[vf.TaskData], vf.TasksetConfig]):
@@ -16,12 +14,12 @@ class ChatHarness(Harness[HarnessConfig]):
     EXECUTES_CODE = False
     NEEDS_CONTAINER = False
 
-    async def launch(self, ctx, trace, runtime, endpoint, secret, mcp_urls, data):
+    async def launch(self, ctx, trace, runtime, endpoint, secret, mcp_urls, data=None):
         messages = []
         async with httpx.AsyncClient(
             headers={"Authorization": f"Bearer {secret}"}, timeout=60, trust_env=False
         ) as http:
-            for text in (data.prompt, "And tomorrow?", "Thank you."):
+            for text in (trace.task.data.prompt, "And tomorrow?", "Thank you."):
                 messages.append({"role": "user", "content": text})
                 reply = await http.post(f"{endpoint}/chat/completions", json={"model": ctx.model, "messages": messages})
                 if not reply.is_success:

@@ -1,0 +1,43 @@
+"""From a branch of a trace to a `Sample`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from routed_experts import RoutedExperts, Sample
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+
+def sample(branch: Any, *, dtype: DTypeLike = "int16") -> Sample:
+    """A branch's token ids and routing, ready for `pack`, `stack`, `shard` or `save`.
+
+    The last token never went through the model, so verifiers repeats the row before it. In `branch.routed_experts`
+    that row looks real. Here it is marked as filler, and a trainer leaves it out.
+
+    The process that calls this needs no `install`. Before verifiers 0.4 the one that made the trace does, or each
+    earlier turn ends in a filler row too, which nothing marks.
+
+    Args:
+        branch: One of `trace.branches`.
+        dtype: The type in which the ids are kept: "int16", or "uint8" for half the memory.
+
+    Returns:
+        A `Sample` that shares no memory with the trace. Its `routing` has `padding == 1`, or is None if any turn of
+        the branch came without routing.
+
+    Raises:
+        TypeError: `branch` is not a branch.
+        AlignmentError: The branch does not have one row for each token.
+        InvalidRoutingError: An id does not fit `dtype`.
+
+    Example:
+        samples = [routed_experts.verifiers.sample(branch) for branch in trace.branches]
+        batch = routed_experts.pack(samples, layout=layout)
+    """
+    try:
+        token_ids, rows = branch.token_ids, branch.routed_experts
+    except AttributeError as error:
+        raise TypeError(f"branch must be one of trace.branches, got {type(branch).__name__}") from error
+    return Sample(token_ids, None if rows is None else RoutedExperts.from_numpy(rows, dtype=dtype, padding=1))
