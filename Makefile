@@ -6,14 +6,16 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -type f)
 export PYTHON
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 
-.PHONY: demo test test-package test-integration lint format bench bench-verifiers replay fuzz valgrind wheel
+.PHONY: demo test test-package test-integration test-verifiers test-arm check-platforms lint format
+.PHONY: bench bench-verifiers bench-replay replay fuzz valgrind wheel
 
 demo: .venv/built
 	mkdir -p build
 	$(BIN)/routed-experts decode tests/data/replies/vllm_granite_chat.json -o build/routing.npy
 
+# Built for this processor, so that the tests of a vector kernel that it lacks show as ignored.
 test: .venv/built
-	cargo test --locked -p routed-experts-core
+	RUSTFLAGS="-C target-cpu=native" cargo test --locked -p routed-experts-core
 	$(BIN)/pytest -q
 
 lint: .venv/built
@@ -40,6 +42,18 @@ test-package: wheel
 test-integration: wheel
 	tests/integration/verifiers/run.sh dist/*.whl
 	tests/integration/ray/run.sh dist/*.whl
+	tests/integration/files/run.sh dist/*.whl
+	tests/integration/transformers/run.sh dist/*.whl
+	tests/integration/megatron/run.sh dist/*.whl
+
+test-verifiers: wheel
+	tests/integration/verifiers/run.sh dist/*.whl all
+
+test-arm: .venv/tools
+	tests/integration/platforms/arm.sh
+
+check-platforms:
+	tests/integration/platforms/check.sh
 
 bench: .venv/built
 	mkdir -p build
@@ -49,16 +63,15 @@ bench: .venv/built
 bench-verifiers: wheel
 	benches/verifiers/run.sh dist/*.whl
 
-# torch is large, so CI leaves this out.
+bench-replay: wheel
+	benches/replay/run.sh dist/*.whl
+
+# Downloads a model of 1.3 billion parameters, so CI leaves it out.
 replay: wheel
-	test -x .venvs/replay/bin/python || $(PYTHON) -m venv .venvs/replay
-	.venvs/replay/bin/python -m pip install --quiet torch==2.16.0 transformers==5.27.1
-	.venvs/replay/bin/python -m pip install --quiet --force-reinstall --no-deps dist/*.whl
-	HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 .venvs/replay/bin/python examples/replay.py
-	HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 .venvs/replay/bin/python tests/integration/hf_models.py
+	tests/integration/transformers/granite.sh dist/*.whl
 
 FUZZ_SECONDS ?= 300
-FUZZ_TARGETS ?= npy_header envelopes body decode
+FUZZ_TARGETS ?= npy_header envelopes body decode pieces
 # Without a sanitizer, cargo-fuzz runs on stable Rust.
 fuzz:
 	cargo fuzz --version || cargo install --locked cargo-fuzz
