@@ -1,9 +1,13 @@
 """Threads, fork, and buffers that change under a call."""
 
 import multiprocessing
+import random
+import subprocess
+import sys
 import threading
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -71,13 +75,58 @@ def test_a_buffer_that_changes_during_a_call_yields_only_checked_ids():
     good, payload["data"] = text.copy(), memoryview(text).toreadonly()
 
     def scribble():
-        for value in (good, ord("/"), good, 0, good):
+        for value in (ord("/"), 0):
             text[:] = value
+            text[:] = good
+            time.sleep(random.random() / 100)  # leaves some calls a whole text to read
 
     def decode_often():
-        for _ in range(100):
-            with suppress(rx.RoutingError):
-                assert np.asarray(rx.decode(payload, layout=LAYOUT)).max() < 200
+        outcomes = Counter()
+        while min(outcomes["decoded"], outcomes["refused"]) < 5:
+            assert outcomes.total() < 20_000, f"the race never went both ways: {outcomes}"
+            try:
+                routing = rx.decode(payload, layout=LAYOUT)
+            except (rx.FormatError, rx.InvalidRoutingError):
+                outcomes["refused"] += 1
+            else:
+                assert np.asarray(routing).max() < 200
+                outcomes["decoded"] += 1
 
     while_repeating(scribble, decode_often)
     assert_rows(rx.decode(payload), IDS)
+
+
+EXITING = """
+import threading, time
+import numpy as np
+import routed_experts as rx
+
+ids, layout = np.ones((40, 2, 2), np.int16), rx.MoeLayout(2, 2, 8)
+
+def work():
+    while True:
+        try:
+            {call}
+        except rx.RoutingError:
+            pass
+
+for _ in range(3):
+    threading.Thread(target=work, daemon=True).start()
+time.sleep(0.05)
+"""
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "call",
+    [
+        "rx.decode(ids, dtype=np.int16)",
+        "rx.check(ids, layout).problems",
+        "rx.decode('AAAA')",
+        "rx.MoeLayout(np.int64(2), 2, 8, (layer for layer in [0]))",
+    ],
+)
+def test_the_interpreter_exits_cleanly_under_a_daemon_thread(call):
+    for _ in range(3):
+        done = subprocess.run([sys.executable, "-c", EXITING.format(call=call)], capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")

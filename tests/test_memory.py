@@ -55,6 +55,67 @@ def a_body_costs_only_its_result():
     assert status("VmHWM") - before <= 1.1 * routing.nbytes
 
 
+def read_in_pieces(form, size_hint):
+    raw = memoryview(body(chat(32_768, 1, WHOLE_FORMS[form](np.ones((32_768, 48, 8), np.uint8)))))
+    before = reset_peak()
+    pieces = (bytes(raw[at : at + 65_536]) for at in range(0, len(raw), 65_536))
+    routing = rx.read(pieces, layout=rx.MoeLayout(48, 8, 8), size_hint=size_hint).routing()
+    assert status("VmHWM") - before <= 1.25 * routing.nbytes
+
+
+@scenario
+def vllm_in_pieces_costs_only_its_result():
+    read_in_pieces("vllm", None)
+
+
+@scenario
+def sglang_in_pieces_costs_only_its_result():
+    read_in_pieces("sglang", None)
+
+
+@scenario
+def a_false_size_hint_costs_nothing():
+    read_in_pieces("sglang", 1 << 40)
+
+
+@scenario
+def rows_past_the_window_are_not_held():
+    raw = body(chat(32_768, 1, vllm(np.ones((32_768, 48, 8), np.uint8))))
+    before = reset_peak()
+    assert len(rx.read(raw, max_seq_len=100).routing()) == 100
+    assert status("VmHWM") - before < 3 * MB
+
+
+@scenario
+def an_event_in_single_bytes_costs_about_its_size():
+    event = b"data: %s\n\n" % body(chat(1_500, 1, vllm(np.ones((1_500, 48, 8), np.uint8))))
+    before = reset_peak()
+    assert len(rx.from_stream(event[at : at + 1] for at in range(len(event)))) == 1_501
+    assert status("VmHWM") - before < 4 * len(event)
+
+
+@scenario
+def reading_near_the_cap_never_aborts():
+    raw, outcomes = body(chat(6_000, 1, WHOLE_FORMS["sglang"](np.ones((6_000, 48, 8), np.uint8)))), set()
+    for headroom in range(MB, 14 * MB, 128 << 10):
+        rx.release_memory()
+        cap_memory(headroom)
+        try:
+            outcomes.add(len(rx.read(raw, layout=rx.MoeLayout(48, 8, 8), size_hint=headroom).routing()))
+        except MemoryError:
+            outcomes.add(MemoryError)
+    assert outcomes == {6_001, MemoryError}
+
+
+@scenario
+def the_pool_can_be_emptied():
+    size = large(20_000).nbytes
+    before = status()
+    assert rx.release_memory() >= size
+    assert before - status() >= 0.9 * size
+    assert rx.release_memory() == 0
+
+
 @scenario
 def a_few_rows_do_not_keep_a_large_buffer():
     before, trajectory = status(), rx.Trajectory()

@@ -2,6 +2,7 @@
 
 #[path = "../../rust/core/tests/oracle/mod.rs"]
 pub mod oracle;
+pub mod tree;
 
 use routed_experts_core::decode::align::{self, Part, Tokens};
 use routed_experts_core::{Options, Source, assemble};

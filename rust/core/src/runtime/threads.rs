@@ -20,12 +20,18 @@ const MAX_THREADS: usize = 256;
 /// child has none of its parent's threads, and knows by the id to start from zero.
 static BUSY: AtomicU64 = AtomicU64::new(0);
 
-/// Adds to the count of threads at work, callers included, and gives the count from before.
-fn add_busy(change: isize) -> usize {
-    let process = u64::from(std::process::id()) << 32;
-    let count = |busy: u64| if busy >> 32 << 32 == process { busy as u32 as usize } else { 0 };
-    let update = |busy| Some(process | count(busy).saturating_add_signed(change) as u64);
-    count(BUSY.fetch_update(Relaxed, Relaxed, update).unwrap_or_else(|busy| busy))
+fn this_process() -> u64 {
+    u64::from(std::process::id()) << 32
+}
+
+fn count_in(busy: u64) -> usize {
+    if busy >> 32 << 32 == this_process() { busy as u32 as usize } else { 0 }
+}
+
+/// Adds to the count of threads at work, callers included.
+fn add_busy(change: isize) {
+    let update = |busy| Some(this_process() | count_in(busy).saturating_add_signed(change) as u64);
+    _ = BUSY.fetch_update(Relaxed, Relaxed, update);
 }
 
 fn cores() -> usize {
@@ -54,7 +60,7 @@ impl Crew {
         let size = match requested {
             _ if useful == 1 => 1,
             Some(threads) => threads.clamp(1, useful),
-            None => cores().saturating_sub(add_busy(0)).clamp(1, useful.min(MAX_DEFAULT_THREADS)),
+            None => cores().saturating_sub(count_in(BUSY.load(Relaxed))).clamp(1, useful.min(MAX_DEFAULT_THREADS)),
         };
         // Small work is over too soon for other calls to plan around it.
         let counted = if bytes < LARGE_WORK { 0 } else { size as isize };
@@ -94,7 +100,7 @@ impl Crew {
         let take_tasks = |worker: usize| {
             let first = if self.spread { worker * tasks.len() / self.size } else { 0 };
             for index in (first..tasks.len()).chain(0..first) {
-                if worker > 0 && self.gives_way && BUSY.load(Relaxed) as u32 as usize > cores() {
+                if worker > 0 && self.gives_way && count_in(BUSY.load(Relaxed)) > cores() {
                     return;
                 }
                 if index > first_failure.load(Relaxed) {
@@ -146,6 +152,13 @@ mod tests {
         };
         Crew::new(Some(4), usize::MAX).run(&mut runs, count).unwrap();
         assert_eq!(runs, vec![1; 1000]);
+    }
+
+    #[test]
+    fn a_count_that_another_process_left_is_ignored() {
+        let parent = u64::from(std::process::id() + 1) << 32;
+        assert_eq!(count_in(parent | 7), 0);
+        assert_eq!(count_in(this_process() | 7), 7);
     }
 
     #[test]
