@@ -1,6 +1,6 @@
-"""Rollout actors decode replies, and a trainer actor packs them. Needs `pip install ray`.
+"""Rollout actors turn replies into samples, and each trainer rank cuts its own shard of them. Needs `pip install ray`.
 
-python examples/ray_pipeline.py tests/data/replies/vllm_granite_{chat,generate}.json
+python examples/ray_pipeline.py tests/data/replies/vllm_granite_{chat,completions}.json
 """
 
 import os
@@ -17,22 +17,29 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import ray
 
-from routed_experts import Batch, MoeLayout, RoutedExperts, from_response, pack
+from routed_experts import MoeLayout, Sample, Shard, Sharding, read, shard
 
 GRANITE = MoeLayout(layers=24, top_k=8, num_experts=32)
+CONTEXT_RANKS = 2
+PIPELINE_STAGES = [range(0, 12), range(12, 24)]
 
 
 @ray.remote
 class Rollout:
-    def decode(self, body: bytes) -> RoutedExperts | None:
-        return from_response(body, layout=GRANITE, required=True)
+    def read(self, body: bytes) -> Sample:
+        return read(body, layout=GRANITE).sample(required=True)
 
 
 @ray.remote
-class Trainer:
-    def pack(self, *samples: RoutedExperts) -> Batch:
-        # Large samples arrive as views of Ray's object store, and are copied once: into the batch.
-        return pack(samples, [len(sample) for sample in samples], layout=GRANITE, pad_to_multiple=64)
+class TrainerRank:
+    def __init__(self, context_rank: int, layers: range) -> None:
+        self.sharding = Sharding(cp=(context_rank, CONTEXT_RANKS), align=2 * CONTEXT_RANKS)
+        self.layers = layers
+
+    def cut(self, *samples: Sample) -> Shard:
+        # Large samples arrive as views of Ray's object store. Only this rank's rows and layers are copied out of it.
+        # A real trainer would now call `verify(input_ids)` on the shard, and hand `ids[i]` to its routers.
+        return shard(samples, layout=GRANITE, sharding=self.sharding, layers=self.layers)
 
 
 @contextmanager
@@ -56,15 +63,18 @@ def local_ray() -> Iterator[None]:
             ray.shutdown()
 
 
-def build_batch(bodies: list[bytes]) -> Batch:
-    rollouts, trainer = [Rollout.remote() for _ in range(2)], Trainer.remote()
-    samples = [rollouts[index % 2].decode.remote(body) for index, body in enumerate(bodies)]
-    return ray.get(trainer.pack.remote(*samples))
+def build_shards(bodies: list[bytes]) -> list[Shard]:
+    rollouts = [Rollout.remote() for _ in range(2)]
+    ranks = [TrainerRank.remote(rank, layers) for layers in PIPELINE_STAGES for rank in range(CONTEXT_RANKS)]
+    # These are references: the samples go from the rollouts to the ranks without passing through this process.
+    samples = [rollouts[index % 2].read.remote(body) for index, body in enumerate(bodies)]
+    return ray.get([rank.cut.remote(*samples) for rank in ranks])
 
 
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     with local_ray():
-        batch = build_batch([Path(name).read_bytes() for name in sys.argv[1:]])
-        print(f"ids {batch.ids.shape} {batch.ids.dtype}, offsets {batch.offsets}, {batch.mask.sum()} real rows")
+        for part in build_shards([Path(name).read_bytes() for name in sys.argv[1:]]):
+            place = f"context rank {part.sharding.cp[0]}, layers {part.layers[0]} to {part.layers[-1]}"
+            print(f"{place}: ids {part.ids.shape}, {part.mask.sum()} real rows")

@@ -12,6 +12,8 @@ from .._model.token_ids import common_prefix, flat_integers
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
+_RUN_RATIO = 16
+
 
 def as_token_ids(token_ids: ArrayLike, field: str = "token_ids") -> NDArray[Any]:
     """A contiguous array of integers. The caller's own array is not copied."""
@@ -37,7 +39,7 @@ class _Run(NamedTuple):
 class TokenHistory:
     """A sequence of token ids that never changes. A longer or shorter one shares its memory.
 
-    Each run is more than twice as long as the next. So there are few runs to compare, and however many turns follow,
+    Each run is many times as long as the next. So there are few runs to compare, and however many turns follow,
     a token is copied only a logarithmic number of times.
     """
 
@@ -57,7 +59,9 @@ class TokenHistory:
         """The first `end` tokens."""
         if end >= self._length:
             return self
-        runs = [run for run in self._runs if run.start < end]
+        runs = list(self._runs)
+        while runs and runs[-1].start >= end:
+            runs.pop()
         if runs:
             start, ids, data = runs.pop()
             runs.append(_Run(start, ids[: end - start], data))
@@ -68,7 +72,7 @@ class TokenHistory:
         if len(ids) <= self._length:
             return self
         runs, start = list(self._runs), self._length
-        while runs and len(runs[-1].ids) <= 2 * (len(ids) - start):
+        while runs and len(runs[-1].ids) <= _RUN_RATIO * (len(ids) - start):
             start = runs.pop().start
         return TokenHistory((*runs, _Run.copy_of(start, ids[start:])))
 

@@ -148,8 +148,9 @@ class Trajectory:
         if routing is not None:
             turn = place(routing, start, None if ids is None else len(ids), self._options)
             columns = turn[:0].copy() if columns is None else columns
-            # There are no rows to compare, so this only checks layers and top_k.
-            _core.compare(rows_source(columns, "the trajectory"), rows_source(turn), self._options)
+            if self._columns is None or turn.shape[1:] != columns.shape[1:]:
+                # There are no rows to compare, so this only checks layers and top_k.
+                _core.compare(rows_source(columns, "the trajectory"), rows_source(turn), self._options)
             turn_wins, check_ids = self._overlap == "last", self._layout is not None
             rows, changed = stitch(rows, turn, self._options, turn_wins=turn_wins, check_ids=check_ids)
 

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../../.."
 venv=.venvs/ray
 
 [ -x $venv/bin/python ] || "${PYTHON:-python3}" -m venv $venv
-$venv/bin/python -m pip install --quiet ray==2.61.0 numpy pytest
+$venv/bin/python -m pip install --quiet "ray[data]==2.61.0" pyarrow==27.0.0 pandas==3.1.2 numpy pytest
 $venv/bin/python -m pip install --quiet --force-reinstall --no-deps "$wheel"
 
 isolate=(unshare --net)
