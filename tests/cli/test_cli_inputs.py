@@ -220,6 +220,7 @@ def test_a_cut_keeps_what_came_before_it(run, kind):
         (body(REPLY_PAIR)[:-1], "cut off"),
         (b"<!DOCTYPE html>\n" + b"<p>\n" * 100, "HTML"),
         (pickle.dumps(ROUTING[0]), "pickle"),
+        (b"# saved today\n" + GOOD, "begins '# saved today'"),
         (b"PK\3\4", "zip"),
         (b"PAR1 and no more", "damaged"),
         (npy(np.array([None])), "objects"),

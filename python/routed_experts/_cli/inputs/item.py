@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class Item:
-    """`content` is a reply (parsed JSON, SSE text or `Chunks`), a `Sample`, an array or a `Dump`.
+    """`content` is a reply (JSON, SSE text or `Chunks`), a `Sample`, an array or a `Dump`.
 
     If the item could not be read, it is the exception, so that one bad line need not end a file.
     """

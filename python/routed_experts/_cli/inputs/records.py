@@ -28,6 +28,7 @@ class Record:
 def records(text: Text) -> Iterator[Record]:
     """The members of a list at the top level come one by one, so that a list of any length streams."""
     previous = None
+    line_of_last_object = None  # if it was all on one line
     while first := text.skip_blanks():
         if _EVENT_FIELD.match(text.peek(6)):
             events = _events(text)
@@ -39,7 +40,12 @@ def records(text: Text) -> Iterator[Record]:
         if _LIST_OF_VALUES.match(text.peek(1024)):
             yield from _list(text)
         elif first in _OPENERS:
-            yield _value(text)
+            line = text.line
+            # In JSON Lines the line's end is the object's, which saves matching its brackets.
+            is_next_line = first == b"{" and line_of_last_object == line - 1
+            whole_line = text.take_line_if_it_ends_with(b"}") if is_next_line else None
+            yield _value(text) if whole_line is None else Record("json", line, whole_line)
+            line_of_last_object = line if text.line == line else None
         else:
             yield _other_text(text, is_preamble=previous is None)
         previous = "other"

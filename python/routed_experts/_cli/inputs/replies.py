@@ -13,6 +13,9 @@ from .text import Text
 
 _PYTHON_REPR = re.compile(rb"[\[\s]*(?:\{\s*'|b['\"]|[A-Z]\w*\(\w+=)")
 _JSON_IN_A_STRING = re.compile(rb'"(?:\s|\\[nrt])*(?:[\[{]|data:)')
+_REPLY_KEY = re.compile(rb'"(?:choices|meta_info)"\s*:')
+_SIGN_OF_A_CHUNK = re.compile(rb'"(?:delta"|finish_reason"\s*:\s*null|choices"\s*:\s*\[\s*\])')
+_EXPLAINED_BY_THE_PARSER = (b"{", b"[", b"<", b"HTTP/")
 # Members of a list that have one of these keys are replies of their own, and not the choices of one.
 _WHOLE_REPLY_KEYS = frozenset({"choices", "outputs", "response", "custom_id"})
 
@@ -27,7 +30,14 @@ def _sized_items(found: Iterator[Record]) -> Iterator[tuple[Item, int]]:
         if record.kind == "list start":
             yield from _members(found, record.line)
         else:
-            yield Item(f":{record.line}", _content(record)), len(record.text)
+            content = record.text if _looks_like_a_whole_reply(record.text) else _content(record)
+            yield Item(f":{record.line}", content), len(record.text)
+
+
+def _looks_like_a_whole_reply(text: bytes) -> bool:
+    """Such text is left for `read` to parse, which makes no Python objects of logprobs or of lists of ids."""
+    is_object = text.startswith(b"{") and text.endswith(b"}")
+    return is_object and _REPLY_KEY.search(text) is not None and _SIGN_OF_A_CHUNK.search(text) is None
 
 
 def _members(found: Iterator[Record], line: int) -> Iterator[tuple[Item, int]]:
@@ -67,12 +77,16 @@ def _content(record: Record) -> Any:
     except RoutingError as error:
         if _PYTHON_REPR.match(record.text):
             return FormatError("expected JSON, got a Python repr, as print() or str() gives it. Use json.dumps")
-        return error
+        return error if record.text.startswith(_EXPLAINED_BY_THE_PARSER) else _not_a_reply(record.text)
     if isinstance(value, list) and value and isinstance(value[0], str) and value[0].lstrip().startswith(("{", "[")):
         return _encoded_twice()
     if not isinstance(value, (dict, list)):
-        return FormatError(f"expected a reply, got the JSON value {record.text.strip()[:40].decode(errors='replace')}")
+        return _not_a_reply(record.text)
     return _dump_in(value) or value
+
+
+def _not_a_reply(text: bytes) -> FormatError:
+    return FormatError(f"expected a JSON object, got text that begins {text[:40].decode(errors='replace').strip()!r}")
 
 
 def _encoded_twice() -> FormatError:

@@ -2,8 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+from routed_experts import RoutingError, loads
 
 from .item import Chunks, Item
 
@@ -17,6 +20,7 @@ _IDLE_BYTES_IF_UNFINISHED = 64 << 20
 
 @dataclass
 class _Stream:
+    request: str | None
     chunks: Chunks = field(default_factory=Chunks)
     is_finished: dict[Any, bool] = field(default_factory=dict)
     last_seen: int = 0
@@ -35,43 +39,63 @@ class _Stream:
         return position - self.last_seen > limit
 
 
+class _Joiner:
+    """Holds items back while a stream that began before them may still get chunks."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[tuple[Item, _Stream | None]] = deque()
+        self._open: dict[str | None, _Stream] = {}
+        self._latest_request: str | None = None
+        self._position = 0
+
+    def add(self, item: Item, size: int) -> None:
+        self._position += size
+        if self._open and type(item.content) is bytes:  # the last chunk of a stream can look like a whole reply
+            with suppress(RoutingError):
+                item.content = loads(item.content)
+        if item.content is END_OF_STREAM:
+            self._open.pop(self._latest_request, None)
+        elif _choices(item.content) or _is_late_chunk(item.content):
+            self._add_reply_or_chunk(item)
+        else:
+            self.waiting.append((item, None))
+
+    def take_complete(self) -> Iterator[Item]:
+        while self.waiting:
+            stream = self.waiting[0][1]
+            if stream is not None and self._open.get(stream.request) is stream:
+                if not stream.is_idle(self._position):
+                    return
+                del self._open[stream.request]
+            yield self.waiting.popleft()[0]
+
+    def _add_reply_or_chunk(self, item: Item) -> None:
+        request = _request_id(item.content)
+        if request is None and _is_late_chunk(item.content) and len(self._open) == 1:
+            [request] = self._open
+        self._latest_request = request
+        stream = self._open.get(request)
+        if stream is None or not stream.is_continued_by(item.content):
+            if not is_partial_chunk(item.content):
+                self._open.pop(request, None)
+                self.waiting.append((item, None))
+                return
+            stream = self._open[request] = _Stream(request)
+            self.waiting.append((Item(item.label, stream.chunks), stream))
+        stream.add(item.content, self._position)
+
+
 def with_streams_joined(items: Iterator[tuple[Item, int]]) -> Iterator[Item]:
-    """`items` come with their sizes. A stream takes the place of its first chunk."""
-    waiting: deque[tuple[Item, str | None, _Stream | None]] = deque()
-    open_streams: dict[str | None, _Stream] = {}
-    position, request = 0, None
+    """`items` come with the sizes of their texts. A stream takes the place of its first chunk."""
+    joiner = _Joiner()
     try:
         for item, size in items:
-            position += size
-            if item.content is END_OF_STREAM:
-                open_streams.pop(request, None)
-            elif not _choices(item.content) and not _is_late_chunk(item.content):
-                waiting.append((item, None, None))
-            else:
-                request = _request_id(item.content)
-                stream = open_streams.get(request)
-                if request is None and stream is None and _is_late_chunk(item.content) and len(open_streams) == 1:
-                    [(request, stream)] = open_streams.items()
-                if stream is not None and stream.is_continued_by(item.content):
-                    stream.add(item.content, position)
-                elif is_partial_chunk(item.content):
-                    stream = open_streams[request] = _Stream()
-                    stream.add(item.content, position)
-                    waiting.append((Item(item.label, stream.chunks), request, stream))
-                else:
-                    open_streams.pop(request, None)
-                    waiting.append((item, None, None))
-            while waiting:
-                _, its_request, stream = waiting[0]
-                if stream is not None and open_streams.get(its_request) is stream:
-                    if not stream.is_idle(position):
-                        break
-                    del open_streams[its_request]
-                yield waiting.popleft()[0]
+            joiner.add(item, size)
+            yield from joiner.take_complete()
     except Exception:  # such as gzip data that is cut off: what came before it is not lost
-        yield from (item for item, _, _ in waiting)
+        yield from (item for item, _ in joiner.waiting)
         raise
-    yield from (item for item, _, _ in waiting)
+    yield from (item for item, _ in joiner.waiting)
 
 
 def is_partial_chunk(value: Any) -> bool:

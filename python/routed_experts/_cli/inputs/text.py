@@ -5,10 +5,22 @@ from collections.abc import Iterator
 
 # Files that were joined with `cat` may have a byte order mark in the middle.
 _BLANK = re.compile(rb"(?:\s++|\xef\xbb\xbf)*+")
-# What cannot change the depth of nesting: all but quotes and brackets, short plain strings, and lists of numbers.
-_SAME_DEPTH = re.compile(rb'(?:[^"\[\]{}]++|"[^"\\\n]{0,64}+"|\[[^"\[\]{}]*+\])*+')
 _MAX_DEPTH = 256
 _HEAD_BYTES = 1 << 16
+
+
+def _balanced(levels: int) -> bytes:
+    """A pattern for text that leaves the depth of nesting as it was, with up to `levels` of brackets inside it.
+
+    It lets the regex engine pass over logprobs and lists of ids, which is many times faster than a loop in Python.
+    It stops at a long string, for which `find` is faster, and at a bracket that begins a line, which may show damage.
+    """
+    plain_or_short_string = rb'[^"\[\]{}]++|"[^"\\\n]{0,64}+(?:\\.[^"\\\n]{0,64}+){0,8}+"'
+    nested = rb"|(?<!\n)[\[{]%b[\]}]" % _balanced(levels - 1) if levels else b""
+    return b"(?:%b%b)*+" % (plain_or_short_string, nested)
+
+
+_SAME_DEPTH = re.compile(_balanced(4))
 
 
 class Text:
@@ -37,12 +49,13 @@ class Text:
         return taken
 
     def take_line(self) -> bytes:
-        searched = 0
-        while (end := self._window.find(b"\n", searched)) < 0:
-            searched = len(self._window)
-            if not self._read_more():
-                return self.take(searched)
-        return self.take(end + 1)
+        return self.take(self._measure_line() + 1)
+
+    def take_line_if_it_ends_with(self, end: bytes) -> bytes | None:
+        """The line without the white space at its end, or None if it ends otherwise and has not been taken."""
+        size = self._measure_line()
+        tail = self._window[max(0, size - 64) : size]
+        return self.take(size - len(tail) + len(tail.rstrip())) if tail.rstrip().endswith(end) else None
 
     def skip_line(self) -> bytes:
         """Drops a line of any length, and gives its first part."""
@@ -87,6 +100,14 @@ class Text:
     def front(self, size: int) -> bytes:
         """The next bytes, which `measure_value` has read, without taking them."""
         return bytes(self._window[:size])
+
+    def _measure_line(self) -> int:
+        searched = 0
+        while (end := self._window.find(b"\n", searched)) < 0:
+            searched = len(self._window)
+            if not self._read_more():
+                return searched
+        return end
 
     def _end_of_string(self, position: int) -> tuple[int, bool]:
         window = self._window
