@@ -2,9 +2,10 @@
 # Usage: arm.sh [PYTEST ARGUMENTS]. Builds the aarch64 wheel on x86-64 Debian or Ubuntu, and runs the Python tests on it
 # under QEMU. Emulation shows that the results are right on Arm. It says nothing about speed.
 #
-# Two kinds of test are left out:
+# Three kinds of test are left out:
 # - Files with "memory" in their name. They cap or measure the memory of their process, but QEMU ignores the cap, and
 #   the measurement would be of QEMU.
+# - Tests with "forked" in their name. QEMU itself crashes in a child that was forked while other threads ran.
 # - Tests marked `native`, which emulation cannot run or makes far too slow.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
@@ -32,6 +33,8 @@ install_python() {
     "${apt[@]}" install --yes --download-only --no-install-recommends python3 libstdc++6
     for package in "$arm"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$arm/root"; done
     rm -r "$arm/apt"
+    # Compiling the standard library under emulation is slow. If the machine's Python is another version, this is unused.
+    "${PYTHON:-python3}" -m compileall -qq "$arm"/root/usr/lib/python3.* || true
 
     # `-0` makes this script the emulated Python's sys.executable, so the processes that tests start are emulated too.
     cat >"$arm/python" <<WRAPPER
@@ -73,4 +76,5 @@ env -u PYO3_PYTHON CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-g
 pip_install "$arm/wheel" --no-deps "$arm"/dist/*.whl
 
 "$arm/python" -c 'import platform, routed_experts as rx; assert platform.machine() == "aarch64"; print(rx._core.__file__)'
-OPENBLAS_NUM_THREADS=1 "$arm/python" -m pytest -q --numprocesses auto --ignore-glob '*/test_*memory*.py' -m 'not native' "$@"
+OPENBLAS_NUM_THREADS=1 "$arm/python" -m pytest -q --numprocesses auto \
+    --ignore-glob '*/test_*memory*.py' -k 'not forked' -m 'not native' "$@"
