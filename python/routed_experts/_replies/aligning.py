@@ -8,7 +8,7 @@ from .._model.options import Options
 from .._model.payload import Payload, to_source
 from .._model.routing import RoutedExperts, wrap
 from . import doubts
-from .choices import Choice
+from .choice import Choice
 from .payloads import compose
 from .places import PROMPT_PAYLOAD
 

@@ -1,19 +1,19 @@
-"""Finds one choice's routing and token counts in a parsed reply."""
+"""One choice's routing, token ids and token counts in a parsed reply."""
 
-from collections.abc import Sequence
-from typing import Any
+from array import array
+from collections.abc import Sized
 
-from .._model.errors import FormatError, MissingRoutingError
-from .._model.fields import Fields, fields_of
+from .._core import Source
+from .._model.errors import AlignmentError, FormatError, MissingRoutingError
+from .._model.fields import NO_FIELDS, Fields, fields_of
 from .._model.payload import Payload
+from . import places
+from .places import TokenIds, find_ids, find_payload
 
-_NOTHING: Fields = {}
-_REPLY_KEYS = {
-    *("routed_experts", "prompt_routed_experts", "completion_routed_experts"),
-    *("prompt_ids", "completion_ids", "prompt_token_ids", "token_ids", "output_ids"),
-    *("meta_info", "sglext", "nvext", "message", "usage"),
-}
-_LONGEST_QUOTE = 400
+HOW_TO_ENABLE = (
+    "Start the server with --enable-return-routed-experts, set return_routed_experts in an SGLang request, "
+    "and check that no proxy or router drops the routed_experts field"
+)
 
 
 class Choice:
@@ -21,167 +21,156 @@ class Choice:
 
     __slots__ = ("fields", "index", "is_alone", "name", "reply")
 
-    def __init__(self, response: Any, index: int) -> None:
+    def __init__(self, reply: Fields, fields: Fields, index: int, name: str, is_alone: bool) -> None:
+        self.reply = reply
+        self.fields = fields
         self.index = index
-        self.reply, choices, key = split_reply(response)
-        if choices is None:
-            self.name, self.is_alone = "", True
-            self.fields = _pick([self.reply], index)[1] if index else self.reply
-        else:
-            position, self.fields = _pick(choices, index)
-            self.name, self.is_alone = f"{key}[{position}].", len(choices) == 1 and index == 0
-            if not key:
-                raise_for_server_error(self.fields)
+        self.name = name
+        """What the names of its fields begin with, such as "choices[0]."."""
+        self.is_alone = is_alone
 
     def prompt_payload(self) -> Payload | None:
-        payload = self.fields.get("prompt_routed_experts")
-        return self.reply.get("prompt_routed_experts") if payload is None else payload
+        """The prompt part of the split form."""
+        payload = self.fields.get(places.PROMPT_PAYLOAD)
+        return self.reply.get(places.PROMPT_PAYLOAD) if payload is None else payload
 
     def payload(self) -> tuple[str, Payload | None]:
         """The field and value of the whole routing, or of its completion part."""
-        for key in ("routed_experts", "completion_routed_experts"):
-            if (payload := self.fields.get(key)) is not None:
-                return self.name + key, payload
-        if found := _nested_payload(self.fields):
+        if found := find_payload(self.fields):
             return self.name + found[0], found[1]
-        if self.reply is not self.fields and (found := find_payload(self.reply)):
-            if self.index != 0:
-                raise_for_shared_payload(found[0], owner=0, wanted=self.index)
+        return self._payload_outside(first_choice=0)
+
+    def _payload_outside(self, first_choice: int) -> tuple[str, Payload | None]:
+        """Routing at the top of the reply, if it can only be this choice's."""
+        found = None if self.reply is self.fields else find_payload(self.reply)
+        if found is None:
+            return self.name + places.PAYLOADS[0], None
+        field = found[0]
+        if not field.startswith("sglext."):
+            if self.is_alone:
+                return found
+            raise MissingRoutingError(
+                f"{field} holds the routing of one of several choices, and the reply does not say which. "
+                "Request n = 1, or stream the reply, so that each choice's last chunk has its own",
+                field=field,
+            )
+        if self.index != first_choice:
+            raise MissingRoutingError(
+                f"{field} holds the routing of choice {first_choice} only, not of choice {self.index}. "
+                "For one array per choice from SGLang, set return_meta_info on a chat request, or use /generate",
+                field=field,
+                expected=self.index,
+                got=first_choice,
+            )
+        return found
+
+    def prompt_ids(self) -> tuple[str, TokenIds] | None:
+        found = find_ids(self.fields, places.OWN_PROMPT_IDS) or find_ids(self.reply, places.OWN_PROMPT_IDS)
+        if found or (found := find_ids(self.fields, places.PART_PROMPT_IDS)) or self.reply is self.fields:
             return found
-        return self.name + "routed_experts", None
+        found = find_ids(self.reply, places.PART_PROMPT_IDS)
+        return None if found is None or self.may_be_batched() else found  # a part such as nvext describes one prompt
+
+    def completion_ids(self) -> tuple[str, TokenIds] | None:
+        """The ids that are sure to be the whole completion. SGLang's `output_ids` are not: see `output_ids`."""
+        found = find_ids(self.fields, places.COMPLETION_IDS)
+        if found is not None or self.reply is self.fields:
+            return found
+        per_choice = (fields_of(self.reply.get("sglext")) or NO_FIELDS).get("output_ids")
+        if per_choice is not None:
+            if not isinstance(per_choice, (list, tuple)) or not 0 <= self.index < len(per_choice):
+                field = "sglext.output_ids"
+                raise FormatError(f"{field}: expected a list of token ids for choice {self.index}", field=field)
+            return f"sglext.output_ids[{self.index}]", per_choice[self.index]
+        return find_ids(self.reply, places.SOLE_COMPLETION_IDS) if self.is_alone else None
+
+    def output_ids(self) -> tuple[str, TokenIds] | None:
+        """These may be only the newest tokens, so a count in `meta_info` is trusted before them."""
+        ids = self.fields.get("output_ids")
+        return None if ids is None else ("output_ids", ids)
 
     def prompt_len(self) -> int | None:
-        count = _id_count(self.fields, ("prompt_token_ids", "prompt_ids"))
-        if count is None:
-            count = _id_count(self.reply, ("prompt_token_ids",))
-        if count is None:
-            count = _stated(self.fields, "meta_info", "prompt_tokens")
+        if found := self.prompt_ids():
+            return count_ids(*found)
+        count = stated_count(self.fields, "meta_info", "prompt_tokens")
         if count is None and not self.may_be_batched():
             count = self.usage_prompt_len()
         return count
 
     def usage_prompt_len(self) -> int | None:
-        return _stated(self.reply, "usage", "prompt_tokens")
+        return stated_count(self.reply, "usage", "prompt_tokens")
 
     def may_be_batched(self) -> bool:
-        """Whether the choices may have several prompts, which `usage` would sum. Only completions can."""
-        return not self.is_alone and (self.reply.get("object") == "text_completion" or "text" in self.fields)
+        """Whether the choices may have several prompts, which `usage` would sum. Only /v1/completions can."""
+        return not self.is_alone and self.is_text_completion()
+
+    def is_text_completion(self) -> bool:
+        # vLLM's generate route can send `text` too, and then says so in `output_mode`.
+        reply = self.reply
+        return reply.get("object") == "text_completion" or ("text" in self.fields and "output_mode" not in reply)
 
     def completion_len(self) -> int | None:
-        count = _id_count(self.fields, ("token_ids", "response_token_ids", "completion_ids"))
-        if count is None:
-            count = _stated(self.fields, "meta_info", "completion_tokens")
-        if count is None:
-            count = _id_count(self.fields, ("output_ids",))
+        if found := self.completion_ids():
+            return count_ids(*found)
+        count = stated_count(self.fields, "meta_info", "completion_tokens")
+        if count is None and (found := self.output_ids()):
+            count = count_ids(*found)
         if count is None and self.is_alone:
-            count = _stated(self.reply, "usage", "completion_tokens")
+            count = stated_count(self.reply, "usage", "completion_tokens")
         return count
 
+    def match_rows(self, source: Source, start: int | None, prompt_len: int, completion_len: int | None) -> None:
+        """Settles what only the number of rows can tell. A whole reply leaves nothing open, but a stream may."""
 
-def split_reply(response: Any) -> tuple[Fields, Sequence[Any] | None, str]:
-    """The reply's own fields, its list of choices if it has one, and that list's key."""
-    if isinstance(response, list):  # SGLang's /generate with n > 1
-        return _NOTHING, response, ""
-    reply = fields_of(response)
-    if reply is None:
-        raise FormatError(
-            f"expected a reply as bytes, text, parsed JSON or an SDK object, got {type(response).__name__}"
-        )
-    raise_for_server_error(reply)
-    for key in ("choices", "outputs"):  # "outputs" is vLLM's in-process RequestOutput
-        choices = reply.get(key)
-        if isinstance(choices, (list, tuple)):
-            return reply, choices, key
-        if choices is not None:
-            raise FormatError(f"{key}: expected a list, got {type(choices).__name__}")
-    if reply and _REPLY_KEYS.isdisjoint(reply):
-        hint = ". Pass the HTTP response's body, not the response" if "status_code" in reply else ""
-        raise FormatError(f"expected a reply with choices, meta_info or routed_experts, got none of them{hint}")
-    return reply, None, ""
+    def blame_chunks(self, field: str) -> AlignmentError | None:
+        """The error for rows that do not fit, if the cause is that several chunks of a stream had routing."""
+        return None
 
+    def is_aborted(self, payload: Payload | None) -> bool:
+        """Whether SGLang gave the request up before it ran, which leaves an empty text in place of routing."""
+        meta_info = fields_of(self.fields.get("meta_info")) or NO_FIELDS
+        if not isinstance(payload, Sized) or len(payload) or meta_info.get("completion_tokens") != 0:
+            return False
+        reason = fields_of(meta_info.get("finish_reason")) or NO_FIELDS
+        return meta_info.get("prompt_tokens") is None or reason.get("type") == "abort"
 
-def choice_fields(choice: Any, position: int) -> tuple[int, Fields]:
-    """A choice's index and fields."""
-    fields = fields_of(choice)
-    if fields is None:
-        raise FormatError(f"choices[{position}]: expected an object, got {type(choice).__name__}")
-    index = fields.get("index")
-    if index is not None and type(index) is not int:
-        raise FormatError(f"choices[{position}].index: expected an integer, got {type(index).__name__}")
-    return position if index is None else index, fields
+    def explain_absence(self, *, required: bool) -> None:
+        """Raises unless it is right to say that this choice has no routing."""
+        if places.has_per_token_payload(self.fields):
+            field = f"{self.name}logprobs.content[].{places.PER_TOKEN_PAYLOAD}"
+            raise FormatError(
+                f"{field} is Fireworks' form of routing, which is not read: "
+                "its documentation does not say which token's forward pass each matrix belongs to",
+                field=field,
+            )
+        if required:
+            raise self._no_routing()
 
-
-def raise_for_server_error(reply: Fields) -> None:
-    error = reply.get("error")
-    if not error:
-        if reply.get("object") == "error":
-            error = reply
-        elif ("detail" in reply or isinstance(reply.get("message"), str)) and "choices" not in reply:
-            error = reply.get("detail") or reply.get("message")
-        if not error:
-            return
-    details = fields_of(error)
-    message = str(error if details is None else details.get("message", error))
-    raise FormatError(f"the server sent an error, not a reply: {message[:_LONGEST_QUOTE]}")
+    def _no_routing(self) -> MissingRoutingError:
+        field = self.name + places.PAYLOADS[0]
+        if self.is_aborted(self.payload()[1]):
+            return MissingRoutingError(f"the server aborted choice {self.index}, so it has no routing", field=field)
+        return MissingRoutingError(f"the reply has no routing for choice {self.index}. {HOW_TO_ENABLE}", field=field)
 
 
-def raise_for_shared_payload(field: str, *, owner: int, wanted: int) -> None:
-    raise MissingRoutingError(
-        f"{field} holds the routing of choice {owner} only, not of choice {wanted}. "
-        "For one array per choice from SGLang, set return_meta_info on a chat request, or use /generate"
-    )
+def count_ids(field: str, ids: TokenIds) -> int:
+    if type(ids) is range:
+        return len(ids)
+    if isinstance(ids, (list, tuple)):
+        if not ids or not isinstance(ids[0], (list, tuple, range)):
+            return len(ids)
+    elif isinstance(ids, array) or getattr(ids, "ndim", None) == 1:
+        return len(ids)
+    got = type(ids).__name__
+    raise FormatError(f"{field}: expected a flat list of token ids, got {got}", field=field, got=got)
 
 
-def _pick(choices: Sequence[Any], wanted: int) -> tuple[int, Fields]:
-    found = None
-    for position, choice in enumerate(choices):
-        index, fields = choice_fields(choice, position)
-        if index == wanted:
-            if found is not None:
-                raise FormatError(f"choices: expected one choice with index {wanted}, got several")
-            found = position, fields
-    if found is None:
-        raise FormatError(
-            f"choices: expected a choice with index {wanted!r}, got none among the reply's {len(choices)}"
-        )
-    return found
-
-
-def find_payload(holder: Fields) -> tuple[str, Payload] | None:
-    """The field and value of the routing in `holder` or in a part of it."""
-    payload = holder.get("routed_experts")
-    return _nested_payload(holder) if payload is None else ("routed_experts", payload)
-
-
-def _nested_payload(holder: Fields) -> tuple[str, Payload] | None:
-    for key in ("meta_info", "sglext", "message", "nvext", "engine_data"):
-        inner = holder.get(key)
-        if inner is None or (inner := fields_of(inner)) is None:
-            continue
-        if (payload := inner.get("routed_experts")) is not None:
-            return f"{key}.routed_experts", payload
-        if key == "nvext" and (found := _nested_payload({"engine_data": inner.get("engine_data")})):
-            return f"nvext.{found[0]}", found[1]
-    return None
-
-
-def _id_count(holder: Fields, keys: tuple[str, ...]) -> int | None:
-    for key in keys:
-        if (ids := holder.get(key)) is not None:
-            return count_ids(ids, key)
-    return None
-
-
-def count_ids(ids: Any, key: str) -> int:
-    if not isinstance(ids, (list, range, tuple)) and getattr(ids, "ndim", None) != 1:
-        raise FormatError(f"{key}: expected a list of token ids, got {type(ids).__name__}")
-    return len(ids)
-
-
-def _stated(holder: Fields, group: str, key: str) -> int | None:
-    count = (fields_of(holder.get(group)) or _NOTHING).get(key)
-    if count is not None and (type(count) is not int or count < 0):
-        raise FormatError(
-            f"{group}.{key}: expected a token count, got {count if type(count) is int else type(count).__name__}"
-        )
-    return count
+def stated_count(holder: Fields, group: str, key: str) -> int | None:
+    members = holder.get(group)
+    if type(members) is not dict:
+        members = fields_of(members) or NO_FIELDS
+    count = members.get(key)
+    if count is None or (type(count) is int and count >= 0):
+        return count
+    field, got = f"{group}.{key}", count if type(count) is int else type(count).__name__
+    raise FormatError(f"{field}: expected a token count, got {got}", field=field, got=got)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from .. import _core
 from .._core import Source
 from .._model.errors import AlignmentError, FormatError
-from .choices import Choice
+from .choice import Choice
 
 Lengths = tuple[int, int, int | None]
 """The prompt's length, the completion's length and the requested start."""

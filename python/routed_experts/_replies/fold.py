@@ -5,7 +5,8 @@ from typing import Any
 from .._model.errors import FormatError
 from .._model.fields import NO_FIELDS, Fields, fields_of
 from . import places
-from .choices import Choice, no_such_choice
+from .choice import Choice
+from .choices import no_such_choice
 from .envelope import choice_fields, raise_for_server_error, split_reply
 from .streamed_choice import StreamedChoice
 from .track import Arrivals, Track

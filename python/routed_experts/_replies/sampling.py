@@ -10,14 +10,14 @@ from .._model.errors import AlignmentError
 from .._model.sample import Sample
 from .._model.token_ids import common_prefix, frozen_token_ids
 from .aligning import routing_of
-from .choices import count_ids, stated_count
+from .choice import count_ids, stated_count
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
     from .. import _core
     from .._model.options import Options
-    from .choices import Choice
+    from .choice import Choice
 
 
 def sample_of(

@@ -6,7 +6,7 @@ from .._model.errors import AlignmentError, FormatError, MissingRoutingError
 from .._model.fields import NO_FIELDS, Fields, fields_of
 from .._model.payload import Payload
 from . import places
-from .choices import HOW_TO_ENABLE, Choice
+from .choice import HOW_TO_ENABLE, Choice
 from .doubts import fits_exactly
 from .places import TokenIds
 from .streamed_tokens import StreamedTokens
@@ -78,7 +78,8 @@ class StreamedChoice(Choice):
     def explain_absence(self, *, required: bool) -> None:
         super().explain_absence(required=False)
         if self._is_cut:  # routing comes last, so a cut would hide it
-            raise FormatError(f"the stream is cut off: it ends early, with no routing for choice {self.index}")
+            problem = f"the stream is cut off: it ends early, with no routing for choice {self.index}"
+            raise FormatError(problem, field=self.name + places.PAYLOADS[0])
         if not required:
             return
         is_openai_route = "delta" in self.fields or "text" in self.fields

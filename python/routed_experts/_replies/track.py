@@ -6,7 +6,7 @@ from .._model.errors import FormatError
 from .._model.fields import NO_FIELDS, Fields, fields_of
 from .._model.payload import Payload
 from . import places
-from .choices import count_ids
+from .choice import count_ids
 from .envelope import is_unfinished
 from .places import TokenIds, find_ids, find_payload
 from .streamed_tokens import StreamedTokens

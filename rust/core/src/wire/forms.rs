@@ -78,7 +78,11 @@ fn recognise_object(field: &str, memory: Arc<dyn Memory>, envelope: &Envelope<'_
         None => (Form::Prime, PRIME_TYPES),
         Some("base64") => (Form::Split, &[IdType::I16][..]),
         Some(other) => {
-            fail!(Format, "encoding must be 'base64', got {}", crate::model::error::quoted(other.as_bytes()))
+            fail!(
+                Format { expected: "base64" },
+                "encoding must be 'base64', got {}",
+                crate::model::error::quoted(other.as_bytes())
+            )
         }
     };
     let id_type = envelope.dtype.map_or(Ok(id_types[0]), |name| IdType::parse(name.as_bytes(), id_types))?;

@@ -30,7 +30,9 @@ pub fn read_header(memory: &dyn Memory) -> Result<(Shape, IdType, usize)> {
     let text = Text { memory, start: 0 };
     let bytes = text.decoded_len()?;
     let read = |offset: usize, out: &mut [u8]| match offset + out.len() {
-        end if end > bytes => Err(error!(Format, "the .npy header is cut off after {bytes} bytes")),
+        end if end > bytes => {
+            Err(error!(Format { expected: end, got: bytes }, "the .npy header is cut off after {bytes} bytes"))
+        }
         _ => text.read(offset, out),
     };
     let mut preamble = [0; 12];
@@ -41,7 +43,10 @@ pub fn read_header(memory: &dyn Memory) -> Result<(Shape, IdType, usize)> {
         [.., major, minor, _, _, _, _] => fail!(Format, ".npy version must be 1.0 to 3.0, got {major}.{minor}"),
     };
     if length > MAX_HEADER {
-        fail!(Format, "a .npy header may take {MAX_HEADER} bytes, but this one claims {length}");
+        fail!(
+            Format { expected: MAX_HEADER, got: length },
+            "a .npy header may take {MAX_HEADER} bytes, but this one claims {length}"
+        );
     }
     let mut literal = vec![0; length];
     read(offset, &mut literal)?;
