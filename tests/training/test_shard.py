@@ -213,6 +213,33 @@ def test_one_repeat_is_refused_anywhere(top_k, data):
         rx.shard([ids], [300], layout=layout, sharding=Sharding())
 
 
+@pytest.mark.parametrize("dense", [[], [1]])
+def test_every_pair_of_a_top_8_cell_is_compared(dense):
+    layout = MoeLayout(3, 8, 32, dense)
+    good = rows(3, layout)
+    assert rx.check(good, layout).ok
+    for (a, b), token, layer in itertools.product(itertools.combinations(range(8), 2), range(3), (0, 2)):
+        ids = good.copy()
+        ids[token, layer, a] = ids[token, layer, b]
+        assert rx.check(ids, layout).problems == [rx.Problem("repeated", token, token + 1, layer)]
+        with pytest.raises(rx.InvalidRoutingError, match=f"position {token}, layer {layer}"):
+            rx.shard([ids], [3], layout=layout, sharding=Sharding(), layers=range(3))
+    for bad in (32, -1, -2):
+        good[2, 2, 7] = bad
+        with pytest.raises(rx.InvalidRoutingError, match="position 2, layer 2"):
+            rx.shard([good], [3], layout=layout, sharding=Sharding())
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "int64"])
+@pytest.mark.parametrize("top_k", [3, 8])
+def test_a_large_out_at_any_alignment(dtype, top_k):
+    ids, layout = np.load(DATA / "routing" / "granite.npy")[:2177, :, :top_k], MoeLayout(24, top_k, 32)
+    for offset in (0, 1, 4, 7):
+        memory = np.full(offset + ids.size + 1, 77, dtype)
+        rx.shard([ids], [2177], layout=layout, sharding=Sharding(), dtype=dtype, out=memory[offset:])
+        assert np.array_equal(memory, np.r_[[77] * offset, ids.swapaxes(0, 1).ravel(), 77])
+
+
 def test_uint8_refuses_what_it_cannot_hold():
     options = {"layout": MoeLayout(1, 2, 300), "sharding": Sharding(), "dtype": "uint8"}
     assert rx.shard([one_layer([255, 0])], [1], **options).ids.tolist() == [[[255, 0]]]

@@ -12,7 +12,6 @@ from .._model.errors import InvalidRoutingError
 from .._model.layout import MoeLayout
 from .._model.payload import Payload
 from .._model.sample import Sample
-from .differences import diff as diff
 from .plan import source_of, view
 
 if TYPE_CHECKING:

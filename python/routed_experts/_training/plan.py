@@ -70,12 +70,13 @@ class Plan:
     ) -> None:
         if on_missing not in ("raise", "fill"):
             raise RoutingError(f"on_missing must be 'raise' or 'fill', got {on_missing!r}", field="on_missing")
+        self.chosen_layers = None if layers is None else plain_list(layers)
         self._plan = _core.BatchPlan(
             geometry,
             inputs.sources,
             inputs.token_ids,
             layout=inputs.layout,
-            layers=None if layers is None else plain_list(layers),
+            layers=self.chosen_layers,
             by_layer=by_layer,
             pad=pad,
             fill_missing=on_missing == "fill",
@@ -89,8 +90,8 @@ class Plan:
 
     def write(self, ids: NDArray[Any], rows: tuple[int, ...]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Fills `ids`, and gives `mask` and `missing` in the shape `rows`."""
-        mask, missing = view(self._plan.write(ids), np.bool_, (2, *rows))
-        return mask, missing
+        flags = view(self._plan.write(ids), np.bool_, (2, *rows))
+        return flags[0], flags[1]
 
     def token_ids(self, rows: tuple[int, ...]) -> NDArray[np.int32] | None:
         tokens = self._plan.token_ids()

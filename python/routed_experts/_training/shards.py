@@ -13,7 +13,6 @@ import numpy as np
 from .._model.errors import RoutingError
 from .._model.layout import MoeLayout
 from .._model.options import Pad
-from .arrays import plain_list
 from .plan import Inputs, OnMissing, Plan, Samples, check_writable, view
 from .sharding import Sharding, geometry_of
 from .verify import check_same_tokens, known_tokens, read_input_ids, wrong_shape
@@ -125,14 +124,14 @@ def shard(
     geometry = geometry_of(sharding, inputs.lengths, pad_to, pad_to_multiple)
     if layers is None and not isinstance(layout, MoeLayout):
         raise TypeError(f"layout must be a MoeLayout, got {type(layout).__name__}. See MoeLayout.from_config")
-    layers = layout.moe_layers if layers is None else plain_list(layers)
+    layers = layout.moe_layers if layers is None else layers
     plan = Plan(inputs, geometry, layers=layers, pad=pad, on_missing=on_missing, dtype=dtype, by_layer=True)
     rows, shape = (plan.rows,), (plan.layers, plan.rows, plan.top_k)
-    sample, position = view(geometry.origins(), np.int32, (2, *rows))
+    origins = view(geometry.origins(), np.int32, (2, *rows))
     ids = plan.allocate(shape) if out is None else _beginning_of(out, shape, plan.dtype)
     mask, missing = plan.write(ids, rows)
-    numbers, counts = tuple(map(operator.index, layers)), np.array(inputs.lengths, np.int64)
-    return Shard(ids, numbers, sample, position, mask, missing, plan.token_ids(rows), counts, sharding)
+    numbers, counts = tuple(map(operator.index, plan.chosen_layers or ())), np.array(inputs.lengths, np.int64)
+    return Shard(ids, numbers, origins[0], origins[1], mask, missing, plan.token_ids(rows), counts, sharding)
 
 
 def _beginning_of(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

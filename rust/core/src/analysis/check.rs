@@ -102,8 +102,7 @@ impl<'a> Checker<'a> {
     fn new(source: &Source, layout: &'a Layout) -> Result<Self> {
         let (shape, columns) = (source.shape, Columns::new(&source.field, source.shape, Some(layout))?);
         let block_rows = (BLOCK_IDS / shape.row_ids()).min(shape.rows()).max(1);
-        let is_moe = columns.is_moe.iter().copied().cycle().take(block_rows * shape.layers());
-        let clean = CleanCheck::new(is_moe, shape.top_k(), layout.num_experts())?;
+        let clean = CleanCheck::new(columns.is_moe.iter().copied(), block_rows, shape.top_k(), layout.num_experts())?;
         Ok(Self { layout, shape, columns, clean, stuck_from: shortest_stuck_run(layout).unwrap_or(usize::MAX) })
     }
 

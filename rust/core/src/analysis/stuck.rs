@@ -40,7 +40,7 @@ impl EqualRuns {
 
 #[inline]
 pub fn same_row(columns: &Columns, a: &[i16], b: &[i16]) -> bool {
-    // Nearly all rows differ within their first cell, which needs no call to compare.
-    columns.first_cell(a).iter().zip(columns.first_cell(b)).fold(0, |differs, (a, b)| differs | (a ^ b)) == 0
+    // Three ids tell nearly all rows apart. One alone is equal so often that the branch on it would mispredict.
+    columns.landmarks.iter().fold(0, |differs, &index| differs | (a[index] ^ b[index])) == 0
         && columns.cells(a).eq(columns.cells(b))
 }

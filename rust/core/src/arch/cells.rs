@@ -1,36 +1,45 @@
-//! Loops over cells, which are the `top_k` ids of one token in one layer.
+//! A quick test of many cells at once. A cell is the `top_k` ids of one token in one layer.
 
 use multiversion::multiversion;
 
+use super::Top8;
 use crate::Result;
 
-/// A quick test that all ids are in range and that no MoE cell repeats one.
+/// Tests that all ids are in range and that no MoE cell repeats one.
 pub struct CleanCheck {
     /// For each id, how many follow it in its cell. Zero throughout a dense layer's cell.
     followers: Vec<u16>,
     top_k: usize,
     num_experts: u16,
+    kernel: Option<Top8>,
 }
 
 impl CleanCheck {
-    /// `is_moe` has a flag for each cell of a block, and must not be empty. Longer blocks repeat them.
-    pub fn new(is_moe: impl Iterator<Item = bool>, top_k: usize, num_experts: usize) -> Result<Self> {
+    /// `is_moe` has a flag for each cell, and starts again where the ids go on. It must not be empty. The
+    /// test is fastest for about `times` repeats of it.
+    pub fn new(is_moe: impl Iterator<Item = bool>, times: usize, top_k: usize, num_experts: usize) -> Result<Self> {
         let mut followers = Vec::new();
         for is_moe in is_moe {
             followers.try_reserve(top_k)?;
             followers.extend((0..top_k).rev().map(|count| count as u16 * u16::from(is_moe)));
         }
-        Ok(Self { followers, top_k, num_experts: num_experts as u16 })
+        let once = followers.len();
+        followers.try_reserve_exact(once * times.saturating_sub(1))?;
+        (1..times).for_each(|_| followers.extend_from_within(..once));
+        Ok(Self { followers, top_k, num_experts: num_experts as u16, kernel: Top8::detect(top_k) })
     }
 
     pub fn passes(&self, ids: &[i16]) -> bool {
-        ids.chunks(self.followers.len()).all(|ids| is_clean(ids, &self.followers, self.top_k, self.num_experts))
+        ids.chunks(self.followers.len()).all(|ids| match self.kernel {
+            Some(kernel) => kernel.is_clean(ids, &self.followers, self.num_experts),
+            None => is_clean(ids, &self.followers, self.top_k, self.num_experts),
+        })
     }
 }
 
 /// The block is compared with itself at every distance below `top_k`, which vectorises whatever `top_k` is.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
-fn is_clean(ids: &[i16], followers: &[u16], top_k: usize, num_experts: u16) -> bool {
+pub(super) fn is_clean(ids: &[i16], followers: &[u16], top_k: usize, num_experts: u16) -> bool {
     // As unsigned, -1 is above every expert.
     let highest = ids.iter().fold(0, |highest, &id| highest.max(id as u16));
     let mut nearest = u16::MAX;
@@ -41,27 +50,4 @@ fn is_clean(ids: &[i16], followers: &[u16], top_k: usize, num_experts: u16) -> b
         }
     }
     highest < num_experts && nearest != 0
-}
-
-/// Turns rows of `width` ids into `[starts, rows, top_k]`: the cell at each start, from every row.
-pub fn pick_cells(rows: &[i16], width: usize, starts: &[usize], top_k: usize, out: &mut [i16]) {
-    // With a constant length, copying a cell is a move or two and not a call.
-    match top_k {
-        1 => pick(rows, width, starts, 1, out),
-        2 => pick(rows, width, starts, 2, out),
-        4 => pick(rows, width, starts, 4, out),
-        6 => pick(rows, width, starts, 6, out),
-        8 => pick(rows, width, starts, 8, out),
-        10 => pick(rows, width, starts, 10, out),
-        _ => pick(rows, width, starts, top_k, out),
-    }
-}
-
-#[inline(always)]
-fn pick(rows: &[i16], width: usize, starts: &[usize], top_k: usize, out: &mut [i16]) {
-    for (&start, out) in starts.iter().zip(out.chunks_exact_mut(rows.len() / width * top_k)) {
-        for (row, cell) in rows.chunks_exact(width).zip(out.chunks_exact_mut(top_k)) {
-            cell.copy_from_slice(&row[start..start + top_k]);
-        }
-    }
 }

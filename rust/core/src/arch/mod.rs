@@ -6,17 +6,19 @@ mod loops;
 mod pages;
 #[cfg(not(target_arch = "x86_64"))]
 mod portable;
+mod spread;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
-pub use cells::{CleanCheck, pick_cells};
+pub use cells::CleanCheck;
 pub use engine::{decode_base64, encode_base64};
 pub use loops::{convert, count_commas, extremes};
 pub use pages::{advise_huge_pages, resize_in_place};
 #[cfg(not(target_arch = "x86_64"))]
-pub use portable::{Kernel, widen_past_cache};
+pub use portable::{Kernel, Top8, widen_layers_past_cache, widen_past_cache};
+pub use spread::{Cells, Spread, Target};
 #[cfg(target_arch = "x86_64")]
-pub use x86_64::{Kernel, widen_past_cache};
+pub use x86_64::{Kernel, Top8, widen_layers_past_cache, widen_past_cache};
 
 /// Ids that one step of a [`Kernel`] writes, for any id type.
 pub const STEP_IDS: usize = 192;

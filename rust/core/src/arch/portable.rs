@@ -1,6 +1,7 @@
 //! The same face for processors that have no vector code of ours.
 
 use super::convert;
+use super::spread::{Cells, Target, widen_layers};
 use crate::IdType;
 use crate::model::ids::Id;
 
@@ -20,4 +21,32 @@ impl Kernel {
 
 pub fn widen_past_cache<D: Id>(from: &[i16], to: &mut [D], _upcoming: Option<*const u8>) {
     convert(from, to);
+}
+
+pub fn widen_layers_past_cache<D: Id>(from: &[i16], target: Target<'_, '_, D>) {
+    widen_layers(from, target);
+}
+
+/// There is none, so the loops for any `top_k` do the work.
+#[derive(Clone, Copy)]
+pub enum Top8 {}
+
+impl Top8 {
+    pub fn detect(_top_k: usize) -> Option<Self> {
+        None
+    }
+
+    pub fn is_clean(self, _ids: &[i16], _followers: &[u16], _num_experts: u16) -> bool {
+        match self {}
+    }
+
+    pub fn spread<D: Id>(
+        self,
+        _tile: &[i16],
+        _cells: Cells<'_>,
+        _target: Target<'_, '_, D>,
+        _num_experts: u16,
+    ) -> bool {
+        match self {}
+    }
 }

@@ -3,13 +3,11 @@
 //! The work goes by *tiles* of a few rows, which stay in the first-level cache while they are gathered
 //! from the sources, checked, and spread over the layers.
 
-use std::ops::Range;
-
 use super::BatchPlan;
 use super::by_token::{check_fits, half_missing, invalid};
 use super::gather::Gather;
 use super::plan::Transfer;
-use crate::arch::{CleanCheck, convert, pick_cells};
+use crate::arch::{Cells, Spread, Target};
 use crate::decode::read::BlockReader;
 use crate::model::columns::repeated_id;
 use crate::model::fallible::filled_vec;
@@ -17,17 +15,11 @@ use crate::model::ids::{Id, MISSING};
 use crate::runtime::threads::{Crew, TASK_BYTES, ranges};
 use crate::{Result, Source};
 
+/// A tile has about this many ids, but at least `MIN_TILE_ROWS`, so that each layer gets many whole cache lines.
 const TILE_IDS: usize = 6 << 10;
-
-/// The memory that one task works in.
-struct Tile {
-    rows: usize,
-    /// `[rows, gather.width]`
-    gathered: Vec<i16>,
-    /// `[layers, rows, top_k]`
-    picked: Vec<i16>,
-    scratch: Vec<u64>,
-}
+const MIN_TILE_ROWS: usize = 32;
+/// Ordinary stores are slow when they go to many layers in turn, and a shard's next reader is a device.
+const BYPASS_CACHE_FROM: usize = 128 << 10;
 
 impl BatchPlan {
     /// Writes the rows that the sources hold, and sets `mask` for those that are real.
@@ -35,69 +27,80 @@ impl BatchPlan {
         if ids.is_empty() {
             return self.mark_by_probing(mask);
         }
-        let (top_k, layers, crew) = (self.shape.top_k(), self.kept.len(), Crew::new(None, size_of_val(ids)));
-        let gather = Gather::new(self.shape, &self.kept)?;
-        let tile_rows = (1 << (TILE_IDS / gather.width.max(self.row_ids())).max(1).ilog2()).min(mask.len());
+        let (top_k, crew) = (self.shape.top_k(), Crew::new(None, size_of_val(ids)));
+        let (gather, bypass_cache) = (Gather::new(self.shape, &self.kept)?, size_of_val(ids) >= BYPASS_CACHE_FROM);
+        let tile_rows = (TILE_IDS / gather.width.max(self.row_ids())).max(1).next_multiple_of(MIN_TILE_ROWS);
+        let tile_rows = tile_rows.min(mask.len());
         let task_rows = (2 * TASK_BYTES / (self.row_ids() * size_of::<D>())).max(1).next_multiple_of(tile_rows);
         let experts = (self.options.layout.num_experts() as i128).min(D::MAX.into() + 1) as usize;
-        let is_moe = self.kept.iter().flat_map(|&column| (0..tile_rows).map(move |_| self.columns.is_moe[column]));
-        let clean = CleanCheck::new(is_moe, top_k, experts)?;
+        let mut is_moe = self.kept.iter().map(|&column| self.columns.is_moe[column]);
+        let cells = Cells { width: gather.width, starts: &gather.starts, top_k };
+        let spread = Spread::new(cells, is_moe.clone(), tile_rows, experts)?;
 
         let mut parts = parts_by_task(ids, mask.len() * top_k, task_rows * top_k)?;
-        let tasks = parts.chunks_mut(layers).zip(mask.chunks_mut(task_rows)).enumerate();
-        crew.run(tasks, |(task, (parts, mask))| -> Result<()> {
-            let mut tile = Tile {
-                rows: tile_rows,
-                gathered: filled_vec(0, tile_rows * gather.width)?,
-                picked: filled_vec(0, tile_rows * self.row_ids())?,
-                scratch: filled_vec(0, tile_rows * gather.width)?,
-            };
+        let tasks = parts.chunks_mut(self.kept.len()).zip(mask.chunks_mut(task_rows)).enumerate();
+        crew.run(tasks, |(task, (layers, mask))| -> Result<()> {
+            let mut tile = filled_vec(0, tile_rows * gather.width)?;
+            let (mut as_sent, mut picked, mut upcoming) = (Vec::new(), Vec::new(), Vec::new());
+            upcoming.try_reserve_exact(tile_rows * gather.spans())?;
             for rows in ranges(0..mask.len(), tile_rows) {
                 let (first, mask) = (task * task_rows + rows.start, &mut mask[rows.clone()]);
-                if !self.read_tile(&gather, first, mask, &mut tile)? {
+                if !self.read_tile(&gather, first, mask, &mut tile, &mut as_sent)? {
                     continue;
                 }
-                if !clean.passes(&tile.picked) {
-                    self.check_tile::<D>(first..first + rows.len(), &tile, mask)?;
+                upcoming.clear();
+                for next in self.transfers(first + tile_rows..first + 2 * tile_rows) {
+                    gather.list_addresses(next.source, next.rows, &mut upcoming);
                 }
-                for (picked, part) in tile.picked.chunks_exact(tile_rows * top_k).zip(&mut *parts) {
-                    convert(&picked[..rows.len() * top_k], &mut part[rows.start * top_k..rows.end * top_k]);
+                let target =
+                    Target { layers, ids: rows.start * top_k..rows.end * top_k, bypass_cache, upcoming: &upcoming };
+                if !spread.write(&tile, &mut picked, target)? {
+                    self.check_tile::<D>(first, &tile, cells, mask)?;
                 }
             }
             Ok(())
         })?;
-        if self.kept.iter().any(|&column| self.columns.is_moe[column]) { Ok(()) } else { self.mark_by_probing(mask) }
+        if is_moe.any(|is_moe| is_moe) { Ok(()) } else { self.mark_by_probing(mask) }
     }
 
     /// Reads the output's rows from `first` on, and sets `mask` for those that a source holds. Says
     /// whether there are any.
-    fn read_tile(&self, gather: &Gather, first: usize, mask: &mut [u8], tile: &mut Tile) -> Result<bool> {
-        let (top_k, width) = (self.shape.top_k(), gather.width);
+    fn read_tile(
+        &self,
+        gather: &Gather,
+        first: usize,
+        mask: &mut [u8],
+        tile: &mut [i16],
+        scratch: &mut Vec<u64>,
+    ) -> Result<bool> {
+        let (width, mut held) = (gather.width, 0);
         for Transfer { source, rows, destination } in self.transfers(first..first + mask.len()) {
-            let out = &mut tile.gathered[(destination - first) * width..][..rows.len() * width];
-            gather.read(source, rows.start, out, &mut tile.scratch)?;
+            gather.read(
+                source,
+                rows.start,
+                &mut tile[(destination - first) * width..][..rows.len() * width],
+                scratch,
+            )?;
             mask[destination - first..][..rows.len()].fill(1);
+            held += rows.len();
         }
-        if !mask.contains(&1) {
-            return Ok(false);
+        let Some(real) = mask.iter().position(|&is_real| is_real == 1) else { return Ok(false) };
+        // The other rows get filler later. Until then they copy a row that was read, so that they add no fault.
+        if held * width < tile.len() {
+            for row in (0..tile.len() / width).filter(|&row| mask.get(row) != Some(&1)) {
+                tile.copy_within(real * width..(real + 1) * width, row * width);
+            }
         }
-        // The other rows get filler later. Until then, ids 0, 1, 2... let the tile pass its check.
-        for (_, row) in tile.gathered.chunks_exact_mut(width).enumerate().filter(|(row, _)| mask.get(*row) != Some(&1))
-        {
-            row.iter_mut().zip((0..top_k).cycle()).for_each(|(slot, id)| *slot = id as i16);
-        }
-        pick_cells(&tile.gathered, width, &gather.starts, top_k, &mut tile.picked);
         Ok(true)
     }
 
     /// Goes through a tile that is not clean: each row is real, absent, or an error.
-    fn check_tile<D: Id>(&self, destinations: Range<usize>, tile: &Tile, mask: &mut [u8]) -> Result<()> {
-        let (top_k, first, mut whole_row) =
-            (self.shape.top_k(), destinations.start, filled_vec(0, self.shape.row_ids())?);
-        for Transfer { source, rows, destination } in self.transfers(destinations) {
+    fn check_tile<D: Id>(&self, first: usize, tile: &[i16], cells: Cells<'_>, mask: &mut [u8]) -> Result<()> {
+        let mut whole_row = filled_vec(0, self.shape.row_ids())?;
+        for Transfer { source, rows, destination } in self.transfers(first..first + mask.len()) {
             let reader = BlockReader::new(source, Some(&self.options.layout))?;
             for (row, index) in rows.zip(destination - first..) {
-                let cell = |layer: usize| &tile.picked[(layer * tile.rows + index) * top_k..][..top_k];
+                let cell = |layer: usize| &tile[index * cells.width + cells.starts[layer]..][..cells.top_k];
                 let mut moe_layers = (0..self.kept.len()).filter(|&layer| self.columns.is_moe[self.kept[layer]]);
                 let may_be_absent = moe_layers.all(|layer| self.columns.is_blank(cell(layer)));
                 if may_be_absent && !self.read_whole_row(source, row, &mut whole_row)? {
@@ -148,7 +151,7 @@ impl BatchPlan {
     /// the same mask, even one without a router.
     fn mark_by_probing(&self, mask: &mut [u8]) -> Result<()> {
         let gather = Gather::new(self.shape, &[self.columns.first_moe])?;
-        let (mut cell, mut scratch) = (filled_vec(0, gather.width)?, filled_vec(0, gather.width)?);
+        let (mut cell, mut scratch) = (filled_vec(0, gather.width)?, Vec::new());
         let mut whole_row = filled_vec(0, self.shape.row_ids())?;
         for Transfer { source, rows, destination } in self.transfers(0..mask.len()) {
             for (row, is_real) in rows.zip(&mut mask[destination..]) {

@@ -41,10 +41,13 @@ impl BatchPlan {
 
     fn store_kept_columns<D: Id>(&self, block: &[i16], out: &mut [D]) {
         let top_k = self.shape.top_k();
-        for (row, out) in block.chunks_exact(self.shape.row_ids()).zip(out.chunks_exact_mut(self.row_ids())) {
-            for (column, out) in self.kept.iter().zip(out.chunks_exact_mut(top_k)) {
-                out.iter_mut().zip(&row[column * top_k..]).for_each(|(slot, &id)| *slot = D::from_i16(id));
+        let mut done = 0;
+        for neighbours in self.kept.chunk_by(|column, next| column + 1 == *next) {
+            let (first, ids) = (neighbours[0] * top_k, neighbours.len() * top_k);
+            for (row, out) in block.chunks_exact(self.shape.row_ids()).zip(out.chunks_exact_mut(self.row_ids())) {
+                out[done..][..ids].iter_mut().zip(&row[first..]).for_each(|(slot, &id)| *slot = D::from_i16(id));
             }
+            done += ids;
         }
     }
 

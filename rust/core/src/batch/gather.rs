@@ -47,10 +47,13 @@ impl Gather {
     }
 
     /// Fills `out` with gathered rows, from `first_row` on. The ids are not checked, but one that int16
-    /// cannot hold becomes `i16::MIN`, which no check accepts. `scratch` has a word for each id of `out`.
-    pub fn read(&self, source: &Source, first_row: usize, out: &mut [i16], scratch: &mut [u64]) -> Result<()> {
+    /// cannot hold becomes `i16::MIN`, which no check accepts. `scratch` may be kept for the next call.
+    pub fn read(&self, source: &Source, first_row: usize, out: &mut [i16], scratch: &mut Vec<u64>) -> Result<()> {
         if source.id_type == IdType::I16 {
             return self.read_as_sent(source, first_row, out);
+        }
+        if scratch.len() < out.len() {
+            *scratch = filled_vec(0, out.len())?;
         }
         with_id_type!(source.id_type, S => {
             let sent = &mut bytemuck::cast_slice_mut::<_, S>(scratch)[..out.len()];
@@ -58,6 +61,20 @@ impl Gather {
             narrow(sent, out);
         });
         Ok(())
+    }
+
+    /// Adds the addresses that reading these rows will touch, as far as they are known and `out` has room.
+    pub fn list_addresses(&self, source: &Source, rows: Range<usize>, out: &mut Vec<Range<usize>>) {
+        let Some(base) = source.address_of(0).map(<*const u8>::addr) else { return };
+        let (row_ids, width) = (source.shape.row_ids(), source.id_type.width());
+        for row in rows.take((out.capacity() - out.len()) / self.spans.len()) {
+            let address = |id: usize| base + (row * row_ids + id) * width;
+            out.extend(self.spans.iter().map(|span| address(span.start)..address(span.end)));
+        }
+    }
+
+    pub fn spans(&self) -> usize {
+        self.spans.len()
     }
 
     fn read_as_sent<S: Id>(&self, source: &Source, first_row: usize, out: &mut [S]) -> Result<()> {

@@ -10,6 +10,8 @@ use crate::{Layout, Result, Shape};
 pub(crate) struct Columns {
     pub is_moe: Vec<bool>,
     pub first_moe: usize,
+    /// Where three ids of MoE layers lie in a row, far apart.
+    pub landmarks: [usize; 3],
     top_k: usize,
 }
 
@@ -24,18 +26,14 @@ impl Columns {
             }
         }
         let first_moe = is_moe.iter().take_while(|&&is_moe| !is_moe).count();
-        Ok(Self { is_moe, first_moe, top_k: shape.top_k() })
+        let (last_moe, top_k) = (is_moe.iter().rposition(|&is_moe| is_moe).unwrap_or(0), shape.top_k());
+        let landmarks = [first_moe * top_k, (first_moe + 1) * top_k - 1, (last_moe + 1) * top_k - 1];
+        Ok(Self { is_moe, first_moe, landmarks, top_k })
     }
 
     /// Each MoE column of `row`, with its ids.
     pub fn cells<'a>(&'a self, row: &'a [i16]) -> impl Iterator<Item = (usize, &'a [i16])> {
         row.chunks_exact(self.top_k).enumerate().filter(|&(column, _)| self.is_moe[column])
-    }
-
-    /// The ids of the row's first MoE layer.
-    #[inline]
-    pub fn first_cell<'a>(&self, row: &'a [i16]) -> &'a [i16] {
-        &row[self.first_moe * self.top_k..][..self.top_k]
     }
 
     /// Whether the row is -1 in every MoE layer.
@@ -46,8 +44,9 @@ impl Columns {
     /// Whether no router wrote to the row: every MoE layer is blank.
     #[inline]
     pub fn is_absent(&self, row: &[i16]) -> bool {
-        // The first id settles it for nearly every real row.
-        row[self.first_moe * self.top_k] <= 0 && self.cells(row).all(|(_, cell)| self.is_blank(cell))
+        // Three ids settle it for nearly every real row.
+        self.landmarks.iter().fold(0, |highest, &index| row[index].max(highest)) == 0
+            && self.cells(row).all(|(_, cell)| self.is_blank(cell))
     }
 
     /// Whether a cell is missing (all -1) or uncaptured.

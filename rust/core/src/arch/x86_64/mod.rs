@@ -3,7 +3,9 @@
 mod avx2;
 mod avx512;
 mod fused;
+mod top8;
 mod widen;
 
 pub use fused::Kernel;
-pub use widen::widen_past_cache;
+pub use top8::Top8;
+pub use widen::{widen_layers_past_cache, widen_past_cache};

@@ -1,0 +1,110 @@
+//! Spreads a few rows over the layers of a `[layers, rows, top_k]` output, and tests their ids on the way.
+
+use std::ops::Range;
+
+use super::{CleanCheck, Top8, convert, widen_layers_past_cache};
+use crate::Result;
+use crate::model::ids::Id;
+
+/// Where one tile's ids go.
+pub struct Target<'a, 'b, D> {
+    /// A slice for each layer.
+    pub layers: &'a mut [&'b mut [D]],
+    /// The part of each slice to write.
+    pub ids: Range<usize>,
+    /// Whether to store past the cache, so that the output is not read before it is overwritten.
+    pub bypass_cache: bool,
+    /// Addresses that will be read next. They are prefetched, so that reading overlaps with writing.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub upcoming: &'a [Range<usize>],
+}
+
+/// Which cells of a row go to the layers.
+#[derive(Clone, Copy)]
+pub struct Cells<'a> {
+    /// The ids in a row.
+    pub width: usize,
+    /// Where each layer's cell begins in a row.
+    pub starts: &'a [usize],
+    pub top_k: usize,
+}
+
+pub struct Spread<'a> {
+    cells: Cells<'a>,
+    num_experts: usize,
+    way: Way,
+}
+
+enum Way {
+    OnePass(Top8),
+    /// Pick the cells out, test them, and then store them.
+    InSteps(CleanCheck),
+}
+
+impl<'a> Spread<'a> {
+    /// For tiles of `rows` rows. `is_moe` has a flag for each layer.
+    pub fn new(
+        cells: Cells<'a>,
+        is_moe: impl Iterator<Item = bool> + Clone,
+        rows: usize,
+        num_experts: usize,
+    ) -> Result<Self> {
+        let way = match Top8::detect(cells.top_k).filter(|_| is_moe.clone().all(|is_moe| is_moe)) {
+            Some(kernel) => Way::OnePass(kernel),
+            None => {
+                let is_moe = is_moe.flat_map(|is_moe| std::iter::repeat_n(is_moe, rows));
+                Way::InSteps(CleanCheck::new(is_moe, 1, cells.top_k, num_experts)?)
+            }
+        };
+        Ok(Self { cells, num_experts, way })
+    }
+
+    /// Writes as many rows of `tile` as the target takes. If that gives true, their ids are in range and no
+    /// MoE cell repeats one. `picked` is scratch space, which the caller may keep for the next tile.
+    pub fn write<D: Id>(&self, tile: &[i16], picked: &mut Vec<i16>, target: Target<'_, '_, D>) -> Result<bool> {
+        let clean = match &self.way {
+            Way::OnePass(kernel) => return Ok(kernel.spread(tile, self.cells, target, self.num_experts as u16)),
+            Way::InSteps(clean) => clean,
+        };
+        let layer_ids = tile.len() / self.cells.width * self.cells.top_k;
+        let ids = layer_ids * self.cells.starts.len();
+        picked.try_reserve_exact(ids.saturating_sub(picked.len()))?;
+        picked.resize(ids, 0);
+        pick_cells(tile, self.cells, picked);
+        if target.bypass_cache {
+            widen_layers_past_cache(picked, target);
+        } else {
+            widen_layers(picked, target);
+        }
+        Ok(clean.passes(picked))
+    }
+}
+
+/// `from` is `[layers, rows, top_k]`, and may have more rows than the target takes.
+pub(super) fn widen_layers<D: Id>(from: &[i16], target: Target<'_, '_, D>) {
+    for (from, layer) in from.chunks_exact(from.len() / target.layers.len()).zip(target.layers) {
+        convert(from, &mut layer[target.ids.clone()]);
+    }
+}
+
+fn pick_cells(rows: &[i16], cells: Cells<'_>, out: &mut [i16]) {
+    // With a constant length, copying a cell is a move or two and not a call.
+    match cells.top_k {
+        1 => pick(rows, cells, 1, out),
+        2 => pick(rows, cells, 2, out),
+        4 => pick(rows, cells, 4, out),
+        6 => pick(rows, cells, 6, out),
+        8 => pick(rows, cells, 8, out),
+        10 => pick(rows, cells, 10, out),
+        top_k => pick(rows, cells, top_k, out),
+    }
+}
+
+#[inline(always)]
+fn pick(rows: &[i16], Cells { width, starts, .. }: Cells<'_>, top_k: usize, out: &mut [i16]) {
+    for (&start, out) in starts.iter().zip(out.chunks_exact_mut(rows.len() / width * top_k)) {
+        for (row, cell) in rows.chunks_exact(width).zip(out.chunks_exact_mut(top_k)) {
+            cell.copy_from_slice(&row[start..start + top_k]);
+        }
+    }
+}
