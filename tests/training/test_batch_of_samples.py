@@ -183,3 +183,21 @@ def test_old_and_new_pickles_have_every_attribute():
     assert (stored["report"].problem_count, str(stored["report"])) == (1, "coverage 100.0%, 1 problem")
     for result in (rx.pack([A], layout=SMALL), shard([A], layout=SMALL)):
         dataclasses.replace(pickle.loads(pickle.dumps(result)), ids=None).verify([10, 11, 12])
+
+
+def test_a_dense_layer_marked_65535_reads_as_zeros():
+    ids = rows(5, DENSE_FIRST)
+    ids[2] = 0
+    marked = ids.astype(np.uint16)
+    marked[:, 0] = 65535
+    for build in (rx.pack, shard):
+        got, wanted = (build([sent], [6], layout=DENSE_FIRST, layers=[0, 2], pad="repeat") for sent in (marked, ids))
+        assert np.array_equal(got.ids, wanted.ids)
+    assert rx.check(marked, DENSE_FIRST) == rx.check(ids, DENSE_FIRST)
+    assert rx.diff(marked, ids, layout=DENSE_FIRST) == rx.Diff(4, 0, [0, 0, 0], None)
+
+
+@pytest.mark.parametrize("examine", [rx.check, rx.expert_load])
+def test_a_batch_is_not_one_routing(examine):
+    with pytest.raises(TypeError, match=r"got a Batch.*batch.ids\[batch.mask\]"):
+        examine(rx.pack([A], layout=SMALL), SMALL)

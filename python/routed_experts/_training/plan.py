@@ -99,6 +99,11 @@ class Plan:
 
 
 def source_of(routing: Sample | Payload, field: str, options: _core.Options) -> _core.Source:
+    if hasattr(routing, "ids") and hasattr(routing, "mask"):
+        raise TypeError(
+            f"{field}: expected a Sample or its routing, got a {type(routing).__name__}. "
+            "The real rows of a Batch are batch.ids[batch.mask]"
+        )
     return to_source(routing.routing if isinstance(routing, Sample) else routing, field, options)
 
 

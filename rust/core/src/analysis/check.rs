@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::stuck::{EqualRuns, same_row, shortest_stuck_run};
 use crate::arch::CleanCheck;
 use crate::decode::read::BlockReader;
-use crate::model::columns::{Columns, repeated_id};
+use crate::model::columns::{Columns, repeated_id, with_any_expert};
 use crate::model::fallible::{filled_vec, try_push};
 use crate::model::ids::MISSING;
 use crate::{Layout, Result, Shape, Source, Storage};
@@ -60,8 +60,9 @@ impl Findings {
 
 pub fn check(source: &Source, layout: &Layout) -> Result<Findings> {
     let checker = Checker::new(source, layout)?;
-    // Read without the layout: an id out of its range is a finding here, not an error.
-    let reader = BlockReader::new(source, None)?;
+    // An id out of range is a finding here, not an error.
+    let lenient = with_any_expert(layout)?;
+    let reader = BlockReader::new(source, Some(&lenient))?;
     let (mut all, mut equal) = (Findings::default(), EqualRuns::default());
     for (mut part, runs) in reader.map_tasks(source.real_rows(), |rows| checker.check_rows(&reader, rows))? {
         all.covered += part.covered;

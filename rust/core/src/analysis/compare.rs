@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::decode::read::BlockReader;
-use crate::model::columns::Columns;
+use crate::model::columns::{Columns, with_any_expert};
 use crate::model::fallible::{filled_vec, try_push};
 use crate::{Layout, Result, Source};
 
@@ -33,54 +33,58 @@ pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>, wanted: Option<&
     let start = a.origin().max(b.origin());
     let end = (a.origin() + a.real_rows()).min(b.origin() + b.real_rows()).max(start);
 
-    let (reader_b, row_ids) = (BlockReader::new(b, None)?, shape.row_ids());
+    let lenient = layout.filter(|_| start < end).map(with_any_expert).transpose()?;
+    let (reader_b, row_ids) = (BlockReader::new(b, lenient.as_ref())?, shape.row_ids());
     let (mut block_b, mut always_blank) = (Vec::new(), Vec::new());
     if layout.is_none() && start < end {
         always_blank.try_reserve_exact(shape.layers())?;
         always_blank.extend(0..shape.layers());
     }
-    BlockReader::new(a, None)?.visit_blocks(start - a.origin()..end - a.origin(), |first_row, block_a| {
-        if block_b.len() != block_a.len() {
-            block_b = filled_vec(0, block_a.len())?;
-        }
-        let first = a.origin() + first_row;
-        reader_b.read((first - b.origin()) * row_ids, &mut block_b)?;
-        let rows = block_a.chunks_exact(row_ids).zip(block_b.chunks_exact(row_ids));
-        for (position, (row_a, row_b)) in (first..).zip(rows) {
-            if columns.is_absent(row_b)
-                || wanted.is_some_and(|wanted| wanted.get(position).is_none_or(|&flag| flag == 0))
-            {
-                continue;
+    BlockReader::new(a, lenient.as_ref())?.visit_blocks(
+        start - a.origin()..end - a.origin(),
+        |first_row, block_a| {
+            if block_b.len() != block_a.len() {
+                block_b = filled_vec(0, block_a.len())?;
             }
-            let identical = row_a == row_b;
-            if !identical {
-                extend(&mut found.other_in_b, position)?;
-            }
-            if columns.is_absent(row_a) {
-                extend(&mut found.only_in_b, position)?;
-                continue;
-            }
-            found.compared += 1;
-            always_blank.retain(|column| {
-                [row_a, row_b].iter().all(|row| columns.is_blank(&row[column * shape.top_k()..][..shape.top_k()]))
-            });
-            if identical {
-                continue;
-            }
-            let mut changed = false;
-            for ((column, cell_a), (_, cell_b)) in columns.cells(row_a).zip(columns.cells(row_b)) {
-                if !same_set(cell_a, cell_b) {
-                    found.changed_per_layer[layer_of(column)] += 1;
-                    changed = true;
+            let first = a.origin() + first_row;
+            reader_b.read((first - b.origin()) * row_ids, &mut block_b)?;
+            let rows = block_a.chunks_exact(row_ids).zip(block_b.chunks_exact(row_ids));
+            for (position, (row_a, row_b)) in (first..).zip(rows) {
+                if columns.is_absent(row_b)
+                    || wanted.is_some_and(|wanted| wanted.get(position).is_none_or(|&flag| flag == 0))
+                {
+                    continue;
+                }
+                let identical = row_a == row_b;
+                if !identical {
+                    extend(&mut found.other_in_b, position)?;
+                }
+                if columns.is_absent(row_a) {
+                    extend(&mut found.only_in_b, position)?;
+                    continue;
+                }
+                found.compared += 1;
+                always_blank.retain(|column| {
+                    [row_a, row_b].iter().all(|row| columns.is_blank(&row[column * shape.top_k()..][..shape.top_k()]))
+                });
+                if identical {
+                    continue;
+                }
+                let mut changed = false;
+                for ((column, cell_a), (_, cell_b)) in columns.cells(row_a).zip(columns.cells(row_b)) {
+                    if !same_set(cell_a, cell_b) {
+                        found.changed_per_layer[layer_of(column)] += 1;
+                        changed = true;
+                    }
+                }
+                if changed {
+                    found.changed += 1;
+                    found.first_changed.get_or_insert(position);
                 }
             }
-            if changed {
-                found.changed += 1;
-                found.first_changed.get_or_insert(position);
-            }
-        }
-        Ok(())
-    })?;
+            Ok(())
+        },
+    )?;
     found.routers = layout.map_or(shape.layers() - always_blank.len(), |layout| layout.moe_layers().len());
     Ok(found)
 }

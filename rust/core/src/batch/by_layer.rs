@@ -28,7 +28,8 @@ impl BatchPlan {
             return self.mark_by_probing(mask);
         }
         let (top_k, crew) = (self.shape.top_k(), Crew::new(None, size_of_val(ids)));
-        let (gather, bypass_cache) = (Gather::new(self.shape, &self.kept)?, size_of_val(ids) >= BYPASS_CACHE_FROM);
+        let (gather, bypass_cache) =
+            (Gather::new(self.shape, &self.columns.is_moe, &self.kept)?, size_of_val(ids) >= BYPASS_CACHE_FROM);
         let tile_rows = (TILE_IDS / gather.width.max(self.row_ids())).max(1).next_multiple_of(MIN_TILE_ROWS);
         let tile_rows = tile_rows.min(mask.len());
         let task_rows = (2 * TASK_BYTES / (self.row_ids() * size_of::<D>())).max(1).next_multiple_of(tile_rows);
@@ -143,14 +144,14 @@ impl BatchPlan {
 
     /// Reads every column of one row, and says whether the row is real.
     pub(super) fn read_whole_row(&self, source: &Source, row: usize, out: &mut [i16]) -> Result<bool> {
-        BlockReader::new(source, None)?.read(row * out.len(), out)?;
+        BlockReader::new(source, Some(&self.lenient))?.read(row * out.len(), out)?;
         Ok(!self.columns.is_absent(out))
     }
 
     /// With no MoE layer to copy, the first one shows which rows are real. So every pipeline stage gets
     /// the same mask, even one without a router.
     fn mark_by_probing(&self, mask: &mut [u8]) -> Result<()> {
-        let gather = Gather::new(self.shape, &[self.columns.first_moe])?;
+        let gather = Gather::new(self.shape, &self.columns.is_moe, &[self.columns.first_moe])?;
         let (mut cell, mut scratch) = (filled_vec(0, gather.width)?, Vec::new());
         let mut whole_row = filled_vec(0, self.shape.row_ids())?;
         for Transfer { source, rows, destination } in self.transfers(0..mask.len()) {

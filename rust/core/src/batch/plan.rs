@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Geometry, Run};
-use crate::model::columns::Columns;
+use crate::model::columns::{Columns, with_any_expert};
 use crate::model::fallible::try_push;
 use crate::model::ids::Id;
 use crate::{Filler, IdType, Layout, Memory, Result, Shape, Source, Storage, fail};
@@ -44,6 +44,8 @@ pub struct BatchPlan {
     pub(super) columns: Columns,
     /// The column of the sources for each layer of the output.
     pub(super) kept: Vec<usize>,
+    /// For reading layers that are not kept, whose ids are not checked.
+    pub(super) lenient: Layout,
 }
 
 /// The rows of a source that a run needs.
@@ -77,7 +79,7 @@ impl BatchPlan {
         let (columns, kept) = (Columns::new("samples", shape, Some(layout))?, kept_columns(shape, &options)?);
         // This shows that the size of the output does not overflow.
         Shape::new(0, 1, shape.top_k())?.with_rows(geometry.rows().saturating_mul(kept.len()))?;
-        Ok(Self { geometry, samples, options, shape, columns, kept })
+        Ok(Self { lenient: with_any_expert(layout)?, geometry, samples, options, shape, columns, kept })
     }
 
     pub fn layers(&self) -> usize {
