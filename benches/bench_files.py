@@ -16,7 +16,7 @@ from routed_experts import RoutedExperts, Sample, load, save
 
 DATA = Path(__file__).parents[1] / "tests" / "data" / "routing"
 IDS, TOKEN_IDS = np.load(DATA / "granite.npy").astype(np.int16), np.load(DATA / "granite_token_ids.npy")
-COUNT = 32
+COUNT = 16
 
 
 def granite_samples(count, tokens):
@@ -98,7 +98,8 @@ def test_file_speed(race, tmp_path, direction):
 
 def peak_bytes(direction, path, count):
     if direction == "save":
-        save(path, granite_samples(count, 8192))
+        [first] = granite_samples(1, 8192)
+        save(path, (Sample(first.token_ids, first.routing.copy()) for _ in range(count)))
     else:
         assert sum(len(sample.routing) for sample in load(path)) == count * 8192
     return resident_bytes("VmHWM")

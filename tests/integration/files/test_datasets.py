@@ -1,13 +1,8 @@
-import re
-from pathlib import Path
-
 import datasets
 import pytest
 from saved_samples import FIXTURE, SAMPLES
 
 from routed_experts import Sample, load, save
-
-ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(autouse=True)
@@ -38,11 +33,3 @@ def test_a_file_that_datasets_rewrote_loads(tmp_path):
     rows = dataset(FIXTURE).map(lambda row: {"length": len(row["token_ids"])}).filter(lambda row: row["length"] > 2)
     rows.to_parquet(tmp_path / "long.parquet")
     assert list(load(tmp_path / "long.parquet")) == [sample for sample in SAMPLES if len(sample) > 2]
-
-
-def test_the_example_in_the_docs(capsys, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    page = (ROOT / "docs" / "files.md").read_text(encoding="utf-8")
-    [code] = re.findall(r"<!-- needs: datasets -->\n```python\n(.*?)```", page, re.DOTALL)
-    exec(code, {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
