@@ -1,107 +1,68 @@
-"""Proves router replay on a small Qwen3-MoE. Needs torch and transformers; `make replay` runs it.
+"""The whole loop of router replay: replies in, samples, one batch, the mismatch rates, and a training step.
 
-The rollout's routing is captured, sent as vLLM sends it, stitched, stacked, and forced back into the routers.
+    python examples/replay.py                       # Granite 3.1 MoE (2.7 GB), on replies that vLLM gave for it
+    python examples/replay.py MODEL REPLY.json ...  # your model, on replies that hold routing and token ids
+
+Needs torch and transformers.
 """
 
-import json
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import argparse
+from pathlib import Path
 
-import numpy as np
 import torch
-from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers import AutoModelForCausalLM
 
-from routed_experts import MoeLayout, RoutedExperts, Trajectory, encode, from_response, stack
+import routed_experts as rx
+from routed_experts.torch import RouterReplay
 
-RouterOutput = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
-# The prompt and completion length of each turn of each conversation.
-CONVERSATIONS = [[(6, 5), (15, 7), (26, 6)], [(9, 4), (17, 5)]]
-WIDTH = 32
-
-torch.manual_seed(0)
-torch.set_grad_enabled(False)
-config = Qwen3MoeConfig(
-    vocab_size=256,
-    hidden_size=64,
-    intermediate_size=64,
-    moe_intermediate_size=32,
-    num_hidden_layers=4,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    num_experts=16,
-    num_experts_per_tok=4,
-    mlp_only_layers=[0],
-    initializer_range=0.2,
-    # Computes each token apart. Grouped by expert, its rounding would depend on where the filler rows go.
-    experts_implementation="batched_mm",
-)
-model = Qwen3MoeForCausalLM(config).eval()
-layout = MoeLayout.from_config(config)
-routers = {
-    layer: model.model.layers[layer].mlp.gate for layer in range(layout.layers) if layer not in layout.dense_layers
-}
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+RECORDED = Path(__file__).parents[1] / "tests" / "data" / "replies"
+GRANITE_REPLIES = [RECORDED / "vllm_granite_chat.json", RECORDED / "vllm_granite_completions_n2.json"]
 
 
-@contextmanager
-def on_routers(hook: Callable[[int, RouterOutput], RouterOutput | None]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for layer, router in routers.items():
-            hooks.enter_context(router.register_forward_hook(lambda _, __, output, layer=layer: hook(layer, output)))
-        yield
+def read_samples(paths: list[Path], layout: rx.MoeLayout) -> list[rx.Sample]:
+    replies = [rx.read(path.read_bytes(), layout=layout) for path in paths]
+    return [reply.sample(choice) for reply in replies for choice in reply.choices]
 
 
-def capture(ids: torch.Tensor, layer: int, output: RouterOutput) -> None:
-    ids[:, :, layer] = output[2].view(*ids.shape[:2], -1)
+def model_inputs(samples: list[rx.Sample]) -> dict[str, torch.Tensor]:
+    """Stands for the trainer's own collator. Replay checks that its tokens are the routing's."""
+    tokens = [torch.tensor(sample.token_ids, dtype=torch.long) for sample in samples]
+    labels = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "attention_mask": labels >= 0, "labels": labels}
 
 
-def force(ids: torch.Tensor, layer: int, output: RouterOutput) -> RouterOutput:
-    """The experts are the given ones. Their weights still come from the router, which can then learn."""
-    logits, experts = output[0], ids[:, :, layer].reshape(-1, layout.top_k).long()
-    weights = logits.softmax(dim=-1, dtype=torch.float).gather(-1, experts)
-    return logits, weights / weights.sum(dim=-1, keepdim=True) if config.norm_topk_prob else weights, experts
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default=GRANITE)
+    parser.add_argument("replies", nargs="*", type=Path, default=GRANITE_REPLIES)
+    arguments = parser.parse_args()
 
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    # Training only the routers keeps this quick on a CPU, and shows that they still learn.
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".router." in name or ".gate." in name)
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-4)
+    replay = RouterReplay(model)
 
-def vllm_reply(tokens: list[int], prompt_len: int, start: int, routing: np.ndarray) -> bytes:
-    text = encode(routing[start : len(tokens) - 1], "vllm", layout=layout)
-    choice = {"index": 0, "token_ids": tokens[prompt_len:], "routed_experts": text}
-    return json.dumps({"prompt_token_ids": tokens[:prompt_len], "choices": [choice]}).encode()
+    samples = read_samples(arguments.replies, replay.layout)
+    inputs = model_inputs(samples)
+    batch = rx.stack(samples, layout=replay.layout, attention_mask=inputs["attention_mask"])
+    print(f"{len(samples)} samples, {batch.mask.sum()} tokens with routing")
 
-
-def stitch(tokens: list[int], turns: list[tuple[int, int]], routing: np.ndarray) -> RoutedExperts:
-    trajectory = Trajectory(layout)
-    for prompt_len, completion_len in turns:
-        sequence = tokens[: prompt_len + completion_len]
-        start = trajectory.next_start(sequence[:prompt_len])
-        body = vllm_reply(sequence, prompt_len, start, routing)
-        trajectory.add(from_response(body, start=start, layout=layout, required=True), sequence)
-    return trajectory.finish(sum(turns[-1]))
-
-
-def main() -> int:
-    tokens = torch.randint(config.vocab_size, (len(CONVERSATIONS), WIDTH))
-    captured = torch.zeros(*tokens.shape, layout.layers, layout.top_k, dtype=torch.long)
-    with on_routers(partial(capture, captured)):
-        rollout = model(tokens).logits
-
-    samples = [stitch(tokens[i].tolist(), turns, captured[i].numpy()) for i, turns in enumerate(CONVERSATIONS)]
-    shared = torch.from_dlpack(samples[0])
-    is_shared = shared.data_ptr() == np.asarray(samples[0]).ctypes.data and bool(
-        (shared[:-1] == captured[0, :-1]).all()
-    )
-    batch = stack(samples, [len(sample) for sample in samples], layout=layout, pad_to=WIDTH)
-    ids, real = torch.from_dlpack(batch.ids), torch.from_dlpack(batch.mask)
-
-    def largest_error(forced: torch.Tensor) -> float:
-        with on_routers(partial(force, forced)):
-            return float((model(tokens).logits - rollout)[real].abs().max())
-
-    replayed, shifted = largest_error(ids), largest_error(ids.roll(1, dims=1))
-    print(f"torch.from_dlpack shares the right ids: {is_shared}")
-    print(f"largest logit error at {int(real.sum())} real positions: {replayed:g} replayed, {shifted:g} shifted by one")
-    return 0 if is_shared and replayed == 0 and shifted > 0 else 1
+    # As the model learns, its routers drift from the server's. Replay keeps each token on the server's experts.
+    for step in range(3):
+        with replay.force(batch), replay.capture() as seen:
+            loss = model(**inputs).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        mismatch = rx.diff(batch, seen.ids.cpu().numpy())
+        print(
+            f"step {step}: loss {loss.item():.4f}; left to itself, the model would pick other experts in "
+            f"{mismatch.router_rate:.1%} of routers, for {mismatch.token_rate:.1%} of tokens"
+        )
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,0 +1,86 @@
+"""Gives each router that a model runs its layer, and refuses a model that replay would get wrong."""
+
+import warnings
+from dataclasses import dataclass
+
+from torch import nn
+
+from .. import MoeLayout, RoutingError
+from ._probe import Router, UnsupportedModelError, watch_routers
+
+
+@dataclass(frozen=True)
+class Survey:
+    layout: MoeLayout
+    routers: dict[int, Router]  # by layer
+    entries: list[nn.Module]  # the modules through which a call can reach the layers, outermost first
+
+
+def survey(wrapped: nn.Module) -> Survey:
+    model = _unwrap(wrapped)
+    try:
+        declared = MoeLayout.from_config(model.config)
+    except RoutingError as error:
+        raise _refusal(model, str(error)) from None
+    found = watch_routers(model, declared)
+    if not found:
+        raise _refusal(model, f"no module picks the top {declared.top_k} of {declared.num_experts} experts by a top-k")
+    if translated := [router.name for router in found if router.is_translated]:
+        raise _refusal(model, f"the top-k in {translated[0]} picks something other than expert ids")
+    if other := [router.name for router in found if not router.has_token_rows]:
+        raise _refusal(
+            model, f"{other[0]} routes other rows than input_ids. Pass the part of the model that reads those"
+        )
+    if len({router.name for router in found}) < len(found):
+        raise _refusal(model, "a router runs several times in one forward pass")
+
+    places = [_place(model, router.name, declared.layers) for router in found]
+    if len(stacks := sorted({stack for stack, _ in places})) > 1:
+        raise _refusal(model, f"it has routers in both {stacks[0]} and {stacks[1]}. Pass the module that holds one")
+    routers = {layer: router for (_, layer), router in zip(places, found, strict=True)}
+    layers = model.get_submodule(stacks[0])
+    for layer in declared.moe_layers:
+        if layer not in routers and not _routes_by_table(layers[layer], declared.top_k):
+            raise _refusal(model, f"layer {layer} has experts, but no top-k picks them")
+    if left_out := [router.name for router in found if all(router is not last for last in routers.values())]:
+        warnings.warn(
+            f"{type(model).__name__} has several routers in a layer, and routing has room for one. Only the last is "
+            f"replayed: {left_out[0]} and its like make their own choice",
+            stacklevel=3,
+        )
+
+    dense = set(range(declared.layers)) - routers.keys()
+    layout = MoeLayout(declared.layers, declared.top_k, max(router.width for router in found), dense)
+    path = stacks[0].split(".")
+    entries = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+    return Survey(layout, dict(sorted(routers.items())), entries)
+
+
+def _unwrap(wrapped: nn.Module) -> nn.Module:
+    """The transformers model inside wrappers such as DistributedDataParallel and torch.compile."""
+    if not isinstance(wrapped, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(wrapped).__name__}")
+    for module in wrapped.modules():
+        if "config" in vars(module):
+            return module
+    raise _refusal(wrapped, "it has no config, so it is not a transformers model")
+
+
+def _place(model: nn.Module, name: str, layers: int) -> tuple[str, int]:
+    """The list of layers that holds a module, and its layer: "model.layers.3.mlp.gate" gives ("model.layers", 3)."""
+    path = name.split(".")
+    for depth, step in enumerate(path):
+        stack = model.get_submodule(".".join(path[:depth]))
+        if isinstance(stack, nn.ModuleList) and len(stack) == layers:
+            return ".".join(path[:depth]), int(step)
+    raise _refusal(model, f"the router {name} is not in a list of {layers} layers, the number in its config")
+
+
+def _routes_by_table(layer: nn.Module, top_k: int) -> bool:
+    """DeepSeek-V4's hash layers look each token's experts up in a table, so server and trainer cannot disagree."""
+    tensors = (*layer.buffers(), *layer.parameters())
+    return any(not tensor.is_floating_point() and tensor.shape[1:] == (top_k,) for tensor in tensors)
+
+
+def _refusal(model: nn.Module, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"cannot replay routing in {type(model).__name__}: {reason}")

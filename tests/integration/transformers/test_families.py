@@ -1,0 +1,135 @@
+"""Replay on a tiny model of every family."""
+
+import re
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from families import EXPERTS, FAMILIES, tiny_model
+from weight_rules import find_rule, follows, watching
+
+import routed_experts as rx
+from routed_experts.torch import RouterReplay, UnsupportedModelError
+from training import (
+    as_samples,
+    assert_close,
+    assert_identical,
+    foreign_batch,
+    random_ids,
+    random_tokens,
+    run,
+    step,
+    two_micro_batches,
+    wrap_layers,
+)
+
+REFUSED = {
+    "doge": "picks something other than expert ids",
+    "inkling2_loop": "a router runs several times",
+    "nllb_moe": "encoder-decoder",
+    "phimoe": "no module picks the top 2 of 8 experts by a top-k",
+    "switch_transformers": "encoder-decoder",
+}
+# JetMoE's attention has routers of its own, and DeepSeek-V4's hash routers look their experts up by token.
+NOT_REPLAYED = "attention|HashRouter"
+WORKING = [family for family in FAMILIES if family not in REFUSED]
+every_family = pytest.mark.parametrize("family", WORKING)
+
+
+@cache
+def own_rule(family):
+    model = tiny_model(family)
+    with torch.no_grad(), watching(model, skip=NOT_REPLAYED) as choices:
+        run(model, random_tokens(0))
+    return find_rule(choices)
+
+
+@pytest.mark.parametrize("family", REFUSED)
+def test_a_router_that_would_be_wrong_is_refused(family):
+    model = tiny_model(family)
+    with pytest.raises(UnsupportedModelError, match=REFUSED[family]):
+        RouterReplay(model)
+    assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
+
+
+@every_family
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_its_own_routing_changes_no_bit(family, dtype):
+    model, tokens = tiny_model(family).to(dtype), random_tokens(0)
+    if family.startswith("inkling2"):  # its routers compute in float32, and from_pretrained keeps them so
+        for name, module in model.named_modules():
+            if name.endswith(".gate"):
+                module.float()
+    expected = step(model, tokens)
+    replay = RouterReplay(model)
+    with replay.capture() as seen:
+        assert_identical(step(model, tokens), expected)
+    with replay.force(rx.stack(as_samples(tokens, seen.ids), layout=replay.layout)):
+        assert_identical(step(model, tokens), expected)
+
+
+@every_family
+def test_foreign_experts_are_weighed_by_the_familys_rule(family):
+    model = tiny_model(family)
+    replay = RouterReplay(model)
+    tokens, batch = foreign_batch(1, replay.layout)
+    with torch.no_grad(), replay.force(batch), watching(model, skip=NOT_REPLAYED) as choices:
+        run(model, tokens)
+    assert follows(*own_rule(family), choices)
+    for layer, choice in zip(replay.layout.moe_layers, choices, strict=True):
+        used = choice.experts.view(*tokens.shape, -1)[:, :-1].sort().values
+        assert used.tolist() == torch.from_numpy(batch.ids[:, :-1, layer]).sort().values.tolist()
+
+
+@every_family
+def test_only_the_forced_experts_and_the_routers_learn(family):
+    model, tokens, forced = tiny_model(family), random_tokens(0, (1, 16)), [1, 2, 6]
+    replay = RouterReplay(model)
+    with replay.force(rx.RoutedExperts.from_numpy(random_ids(0, (16,), replay.layout, forced))):
+        gradients = step(model, tokens)
+    for layer in replay.layout.moe_layers:
+        in_layer = {
+            name: gradient
+            for name, gradient in gradients.items()
+            if re.search(rf"(layers|blocks)\.{layer}\.", name) and not re.search("attention|attn\\.[^n]|shared", name)
+        }
+        experts = [
+            g for name, g in in_layer.items() if re.search(r"\.experts\.(?!.*norm)|mlp\.(in|out)put_linear", name)
+        ]
+        learnt = {int(expert) for gradient in experts for expert in by_expert(gradient).any(dim=1).nonzero()}
+        assert learnt == set(forced)
+        assert any(g.any() for name, g in in_layer.items() if re.search(r"\.(gate|router)\.", name))
+
+
+def by_expert(gradient):
+    """DBRX keeps its experts' matrices end to end, in one matrix."""
+    return gradient.flatten(1) if gradient.ndim == 3 else gradient.reshape(EXPERTS, -1)
+
+
+@every_family
+def test_checkpointing_repeats_the_forced_routing(family):
+    model = tiny_model(family)
+    replay = RouterReplay(model)
+    expected = two_micro_batches(model, replay)
+    # Reentrant checkpointing fails on these two even without replay.
+    for reentrant in (False,) if family in ("diffusion_gemma", "mistral_large4") else (False, True):
+        model = tiny_model(family)
+        replay = RouterReplay(model)
+        if family in ("diffusion_gemma", "jetmoe"):  # transformers has no checkpointing for them
+            wrap_layers(model, reentrant)
+        else:
+            model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        assert_close(two_micro_batches(model, replay), expected)
+
+
+def test_the_table_in_the_docs_is_this_runs():
+    by_rule = defaultdict(list)
+    for family in WORKING:
+        by_rule[own_rule(family)[0]].append(family)
+    lines = [f"| Replayed: {rule} | {len(names)} | {', '.join(names)} |" for rule, names in sorted(by_rule.items())]
+    table = "\n".join([*lines, f"| Refused | {len(REFUSED)} | {', '.join(REFUSED)} |"])
+    page = (Path(__file__).parents[3] / "docs" / "replay.md").read_text(encoding="utf-8")
+    assert len(WORKING) >= 73
+    assert table in page, f"docs/replay.md should have these rows:\n{table}"

@@ -1,0 +1,88 @@
+"""What the replay tests share: inputs, foreign routing, and a training step's results."""
+
+import numpy as np
+import torch
+from families import VOCAB
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+
+import routed_experts as rx
+
+
+def random_tokens(seed, shape=(2, 9)):
+    return torch.from_numpy(np.random.default_rng(seed).integers(3, VOCAB, shape))
+
+
+def random_ids(seed, shape, layout, among=None):
+    """`[*shape, layers, top_k]`, with distinct experts from `among` in each router's cell and zeros elsewhere."""
+    among = np.arange(layout.num_experts) if among is None else np.array(among)
+    draws = np.random.default_rng(seed).random((*shape, layout.layers, len(among)))
+    ids = among[draws.argsort(axis=-1)[..., : layout.top_k]]
+    ids[..., list(layout.dense_layers), :] = 0
+    return ids
+
+
+def as_samples(tokens, ids):
+    """As a server sends them: without a row for the last token."""
+    rows = (rx.RoutedExperts.from_numpy(np.asarray(sample)[:-1]) for sample in ids)
+    return [rx.Sample(np.asarray(sequence), routing) for sequence, routing in zip(tokens, rows, strict=True)]
+
+
+def foreign_batch(seed, layout, shape=(2, 9)):
+    tokens = random_tokens(seed, shape)
+    return tokens, rx.stack(as_samples(tokens, random_ids(seed, shape, layout)), layout=layout)
+
+
+def run(model, tokens, **inputs):
+    """The logits, or the last hidden states of a model without a head."""
+    torch.manual_seed(0)
+    return model(input_ids=tokens, **inputs)[0]
+
+
+def loss_of(output):
+    weights = torch.linspace(-1, 2, output.numel()).view_as(output).sin()
+    return (output.float() * weights).sum()
+
+
+def take_gradients(model):
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    model.zero_grad(set_to_none=True)
+    return gradients
+
+
+def step(model, tokens, **inputs):
+    output = run(model, tokens, **inputs)
+    loss_of(output).backward()
+    return {"output": output.detach(), **take_gradients(model)}
+
+
+def two_micro_batches(model, replay, together=False):
+    """Both forward passes, and then one without replay, come before either backward."""
+    losses = []
+    for seed in (1, 2):
+        tokens, batch = foreign_batch(seed, replay.layout)
+        with replay.force(batch):
+            losses.append(loss_of(run(model, tokens)))
+    losses.append(loss_of(run(model, random_tokens(3))))
+    for loss in [sum(losses)] if together else losses:
+        loss.backward()
+    return take_gradients(model)
+
+
+def wrap_layers(model, reentrant):
+    """torch's own checkpointing, as FSDP recipes apply it."""
+    layers = model.base_model.layers
+    for number, layer in enumerate(layers):
+        layers[number] = checkpoint_wrapper(
+            layer, CheckpointImpl.REENTRANT if reentrant else CheckpointImpl.NO_REENTRANT
+        )
+
+
+def assert_identical(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def assert_close(got, expected):
+    """For sums in another order. Routing that is wrong anywhere moves gradients by whole percents."""
+    assert len(got) == len(expected)
+    for (name, ours), theirs in zip(got.items(), expected.values(), strict=True):
+        assert (ours - theirs).norm() <= 1e-3 * theirs.norm() + 1e-4, name
