@@ -87,24 +87,39 @@ pub(super) fn widen_layers<D: Id>(from: &[i16], target: Target<'_, '_, D>) {
     }
 }
 
+/// Turns rows into `[layers, rows, top_k]`.
 fn pick_cells(rows: &[i16], cells: Cells<'_>, out: &mut [i16]) {
+    let Cells { width, starts, top_k } = cells;
     // With a constant length, copying a cell is a move or two and not a call.
-    match cells.top_k {
-        1 => pick(rows, cells, 1, out),
-        2 => pick(rows, cells, 2, out),
-        4 => pick(rows, cells, 4, out),
-        6 => pick(rows, cells, 6, out),
-        8 => pick(rows, cells, 8, out),
-        10 => pick(rows, cells, 10, out),
-        top_k => pick(rows, cells, top_k, out),
+    let pick = match top_k {
+        1 => pick_column::<1>,
+        2 => pick_column::<2>,
+        4 => pick_column::<4>,
+        6 => pick_column::<6>,
+        8 => pick_column::<8>,
+        10 => pick_column::<10>,
+        _ => pick_any_column,
+    };
+    for (&start, out) in starts.iter().zip(out.chunks_exact_mut(rows.len() / width * top_k)) {
+        pick(&rows[start..], width, top_k, out);
     }
 }
 
-#[inline(always)]
-fn pick(rows: &[i16], Cells { width, starts, .. }: Cells<'_>, top_k: usize, out: &mut [i16]) {
-    for (&start, out) in starts.iter().zip(out.chunks_exact_mut(rows.len() / width * top_k)) {
-        for (row, cell) in rows.chunks_exact(width).zip(out.chunks_exact_mut(top_k)) {
-            cell.copy_from_slice(&row[start..start + top_k]);
-        }
+/// Fills `out` with the cell that begins `ids`, and with those that follow it at every `width` ids.
+fn pick_any_column(ids: &[i16], width: usize, top_k: usize, out: &mut [i16]) {
+    for (row, cell) in ids.chunks(width).zip(out.chunks_exact_mut(top_k)) {
+        cell.copy_from_slice(&row[..top_k]);
+    }
+}
+
+/// The same, four cells at a time, which spreads the cost of the loop.
+fn pick_column<const TOP_K: usize>(ids: &[i16], width: usize, _top_k: usize, out: &mut [i16]) {
+    let (cells, step) = (ids.as_chunks::<TOP_K>().0, width / TOP_K);
+    let (fours, rest) = out.as_chunks_mut::<TOP_K>().0.as_chunks_mut::<4>();
+    for (index, four) in fours.iter_mut().enumerate() {
+        *four = [0, 1, 2, 3].map(|row| cells[(4 * index + row) * step]);
+    }
+    for (row, cell) in (4 * fours.len()..).zip(rest) {
+        *cell = cells[row * step];
     }
 }
