@@ -174,6 +174,7 @@ def test_a_stream_that_never_ends_does_not_hold_back_the_rest(monkeypatch):
 
 GOOD = body(REPLY_A)
 DAMAGED_LINES = [
+    *(bytes(100), b"\0\1\2 junk", b"\xff\xfe junk"),
     *(GOOD[:end] for end in (1, 5, GOOD.index(b"[") + 1, GOOD.index(b"},") + 1, 5000, -1)),
     *(GOOD[start:] for start in (1, GOOD.index(b"["), 5000)),
     *(GOOD + b"}", GOOD.replace(b"{", b"", 2), GOOD[:5000] + GOOD, b"[" + GOOD[:5000], b"[1, 2"),

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import shutil
+import string
 import sys
 import tempfile
 import tokenize
@@ -78,7 +79,9 @@ def _items(file: Any, on_bytes: Callable[[int], None], gzip_layers: int = 0) -> 
             if head.startswith(magic):
                 raise FormatError(f"expected replies, Parquet or .npy, got {kind}")
         pieces: Iterator[bytes] = iter(partial(whole.read1, _PIECE_BYTES), b"")
-        if not (encoding := json.detect_encoding(head)).startswith("utf-8"):
+        encoding = json.detect_encoding(head)
+        # Damage such as zero bytes at the start of a UTF-8 file also looks like UTF-16, but does not decode to text.
+        if not encoding.startswith("utf-8") and set(head.decode(encoding, "replace")[:2]) <= set(string.printable):
             pieces = codecs.iterencode(codecs.iterdecode(pieces, encoding, "surrogatepass"), "utf-8", "surrogatepass")
         yield from items_in_text(pieces)
 
