@@ -72,6 +72,7 @@ def sweep(name):
         size = 1024 * int(re.search(r"VmSize:\s+(\d+)", Path("/proc/self/status").read_text())[1])
         resource.setrlimit(resource.RLIMIT_AS, (size + headroom, resource.RLIM_INFINITY))
         try:
+            branch.finish(count)
             branch.add(turn, tokens)
             break
         except MemoryError:

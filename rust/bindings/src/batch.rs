@@ -161,7 +161,7 @@ fn read_lengths(lengths: &List<'_>) -> Result<Vec<usize>> {
 }
 
 /// Converts each item, and raises `MemoryError` where PyO3's conversion to a `Vec` would abort.
-fn read_list<T>(items: &List<'_>, mut read: impl FnMut(usize, &Any<'_>) -> Result<T>) -> Result<Vec<T>> {
+pub fn read_list<T>(items: &List<'_>, mut read: impl FnMut(usize, &Any<'_>) -> Result<T>) -> Result<Vec<T>> {
     let (mut values, count) = (Vec::new(), items.len());
     values.try_reserve_exact(count).map_err(Error::from)?;
     for (index, item) in items.iter().take(count).enumerate() {

@@ -1,11 +1,12 @@
 //! Decoding and encoding.
 
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyList, PyString};
 use routed_experts_core::decode::align::{self, Part, Tokens};
-use routed_experts_core::{Plan, Routing, assemble, encode as encoding};
+use routed_experts_core::{Error, Plan, Routing, assemble, encode as encoding};
 
 use crate::args::{Any, Options, count};
+use crate::batch::read_list;
 use crate::detach_if_large;
 use crate::errors::Result;
 use crate::export::OwnedBytes;
@@ -72,8 +73,11 @@ pub fn decode_reply(py: Python<'_>, source: &Source, lengths: Lengths<'_>, optio
 }
 
 #[pyfunction]
-pub fn join(parts: Vec<Bound<'_, Source>>, num_tokens: &Any<'_>, options: &Options) -> Result<Decoded> {
-    let parts: Vec<_> = parts.iter().map(|part| &part.get().0).collect();
+pub fn join(parts: &Bound<'_, PyList>, num_tokens: &Any<'_>, options: &Options) -> Result<Decoded> {
+    let sources = read_list(parts, |_, part| Ok(part.cast::<Source>().map_err(PyErr::from)?.clone().unbind()))?;
+    let mut parts = Vec::new();
+    parts.try_reserve_exact(sources.len()).map_err(Error::from)?;
+    parts.extend(sources.iter().map(|source| &source.get().0));
     run(num_tokens.py(), &align::joined(&parts, count(num_tokens, "num_tokens")?, &options.0)?, options)
 }
 

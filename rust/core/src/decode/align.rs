@@ -137,6 +137,7 @@ pub fn joined<'a>(parts: &[&'a Source], num_tokens: usize, options: &Options) ->
         fail!(Alignment { field: "num_tokens", expected: needed, got: held, remedy: "fill" }, "{counts}");
     }
     let mut plan = Plan::new(columns(parts.first().copied(), options)?, 0, options);
+    plan.reserve(parts.len() + 1)?;
     let mut left = num_tokens;
     for part in parts {
         parts[0].check_same_columns(part)?;

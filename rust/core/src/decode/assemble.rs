@@ -48,6 +48,11 @@ impl<'a> Plan<'a> {
         plan
     }
 
+    /// Makes room for this many more pieces, so that a long plan fails cleanly when memory is short.
+    pub(crate) fn reserve(&mut self, pieces: usize) -> Result<()> {
+        Ok(self.pieces.try_reserve_exact(pieces)?)
+    }
+
     pub(crate) fn push(&mut self, source: Option<&'a Source>, rows: Range<usize>) {
         let kept = rows.len().min(self.capacity - self.rows);
         self.pieces.push(Piece { source, rows: rows.start..rows.start + kept });
@@ -110,7 +115,8 @@ fn already_decoded(plan: &Plan<'_>, options: &Options) -> Option<View> {
 
 fn decode<D: Id>(plan: &Plan<'_>, options: &Options, bytes: usize) -> Result<Storage> {
     let row_ids = plan.columns.row_ids();
-    let mut readers = Vec::with_capacity(plan.pieces.len());
+    let mut readers = Vec::new();
+    readers.try_reserve_exact(plan.pieces.len())?;
     let mut position = plan.start;
     for Piece { source, rows } in &plan.pieces {
         let mut reader = source.map(|source| BlockReader::new(source, options.layout.as_ref())).transpose()?;
