@@ -1,7 +1,11 @@
-"""Decode, align and pack the expert routing that inference servers return for router replay."""
+"""Carries the expert routing of mixture-of-experts models from an inference server to a trainer, for router replay.
 
-from . import _core, _files, _replies, _training
-from ._files import *  # noqa: F403
+`read` turns a server's reply into `Sample`s, `pack`, `stack` and `shard` lay them out as the trainer does, and
+`routed_experts.torch.RouterReplay` forces them into a model's routers.
+"""
+
+from . import _core
+from ._files import load, save
 from ._model.errors import (
     AlignmentError,
     FormatError,
@@ -14,26 +18,75 @@ from ._model.layout import MoeLayout
 from ._model.pool import release_memory
 from ._model.routing import RoutedExperts
 from ._model.sample import Sample
-from ._replies import *  # noqa: F403
-from ._training import *  # noqa: F403
+from ._replies import (
+    Reader,
+    Reply,
+    aread,
+    compose_split_routed_experts,
+    decode,
+    encode,
+    from_response,
+    from_stream,
+    loads,
+    read,
+    slice_routed_experts,
+)
+from ._training import (
+    Batch,
+    Diff,
+    Problem,
+    Report,
+    Shard,
+    Sharding,
+    Trajectory,
+    check,
+    diff,
+    expert_load,
+    pack,
+    shard,
+    stack,
+)
 
 __version__ = _core.VERSION
 
 __all__ = [
     "AlignmentError",
+    "Batch",
+    "Diff",
     "FormatError",
     "InvalidRoutingError",
     "LimitError",
     "MissingRoutingError",
     "MoeLayout",
+    "Problem",
+    "Reader",
+    "Reply",
+    "Report",
     "RoutedExperts",
     "RoutingError",
     "Sample",
+    "Shard",
+    "Sharding",
+    "Trajectory",
+    "aread",
+    "check",
+    "compose_split_routed_experts",
+    "decode",
+    "diff",
+    "encode",
+    "expert_load",
+    "from_response",
+    "from_stream",
+    "load",
+    "loads",
+    "pack",
+    "read",
     "release_memory",
+    "save",
+    "shard",
+    "slice_routed_experts",
+    "stack",
 ]
-__all__ += _files.__all__
-__all__ += _replies.__all__
-__all__ += _training.__all__
 
 # Pickles name a class or a function by its module. With the public one, they outlive any move of the private files.
 for _name in __all__:

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Usage: package.sh WHEEL SDIST. Installs each, and the git URL, outside the checkout and runs the main job there.
+# Usage: package.sh WHEEL SDIST. Installs each, and the git URL, outside the checkout and runs the main job and the
+# README's path there, without and with extras.
 set -euo pipefail
 wheel=$(realpath "$1") sdist=$(realpath "$2")
 root=$(cd "$(dirname "$0")/../.." && pwd)
@@ -21,6 +22,11 @@ import numpy as np
 got = np.load("out.npy")
 sys.exit(0 if got.dtype == np.int16 and np.array_equal(got[:-1], np.load(sys.argv[1])) else "wrong routing")
 PYTHON
+    venv/bin/python "$root/tests/integration/readme_path.py"
+    # The package is installed, so this adds only what its extras name. torch is large, and has an environment of its own.
+    venv/bin/python -m pip install --quiet "routed-experts[parquet,plot]"
+    venv/bin/python "$root/tests/integration/readme_path.py" parquet
+    venv/bin/routed-experts inspect out.npy --plot load.png >/dev/null
 }
 
 python=${PYTHON:-python3}
