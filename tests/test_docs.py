@@ -45,7 +45,8 @@ def test_every_public_name_is_documented():
 
 
 @pytest.mark.parametrize("name", routed_experts.__all__)
-def test_docstrings_and_their_examples(name):
+def test_docstrings_and_their_examples(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     public = getattr(routed_experts, name)
     members = [member for key, member in vars(public).items() if not key.startswith("_")]
     assert all(item.__doc__ for item in [public, *members] if callable(item) or isinstance(item, property))

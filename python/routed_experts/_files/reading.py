@@ -32,7 +32,9 @@ def load(path: str | os.PathLike[str] | BinaryIO) -> Iterator[Sample]:
         ImportError: pyarrow, which the `parquet` extra installs, is absent.
 
     Example:
-        >>> batch = pack(list(load("rollouts.parquet")), layout=layout)
+        >>> save("rollouts.parquet", [Sample([5, 6, 7], None)])
+        >>> [len(sample) for sample in load("rollouts.parquet")]
+        [3]
     """
     pa, parquet = import_pyarrow()
     if hasattr(path, "read"):

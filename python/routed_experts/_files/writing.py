@@ -33,7 +33,8 @@ def save(path: str | os.PathLike[str], samples: Iterable[Sample]) -> None:
         ImportError: pyarrow, which the `parquet` extra installs, is absent.
 
     Example:
-        >>> save("rollouts.parquet", (read(body).sample() for body in bodies))
+        >>> routing = RoutedExperts.from_numpy([[[1, 2]], [[3, 4]]])
+        >>> save("rollouts.parquet", [Sample([5, 6, 7], routing)])
     """
     pa, parquet = import_pyarrow()
     if isinstance(samples, Sample):

@@ -66,8 +66,10 @@ class Sample:
             InvalidRoutingError: An expert id is out of range.
 
         Example:
-            >>> frame = pandas.read_parquet("rollouts.parquet")
-            >>> sample = Sample.from_row(frame.iloc[0])
+            >>> import pandas
+            >>> save("rollouts.parquet", [Sample([5, 6, 7], None)])
+            >>> Sample.from_row(pandas.read_parquet("rollouts.parquet").iloc[0])
+            Sample(tokens=3, routing=None)
         """
         columns = columns_of(row)
         sample = cls(columns["token_ids"], routing_of(columns))
