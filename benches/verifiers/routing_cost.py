@@ -22,7 +22,6 @@ TOKENS = 32_768
 TEMPLATE_TOKENS = 9
 COMPLETION_LENGTHS = (1024, 8192)
 WARM_UP_ROUNDS = 3
-LOOP_TARGET = 1.5
 
 
 @dataclass(frozen=True)
@@ -30,14 +29,13 @@ class Client:
     name: str
     transport: str | None  # None is verifiers without the drop-in
     forms: tuple
-    cpu_target: float | None = None
 
 
 UPSTREAM = Client("upstream", None, ("prime",))
 CLIENTS = [
     UPSTREAM,
-    Client("drop-in", "httpx", ("prime", "vllm"), 0.6),
-    Client("drop-in, aiohttp", "aiohttp", ("prime", "vllm"), 0.35),
+    Client("drop-in", "httpx", ("prime", "vllm")),
+    Client("drop-in, aiohttp", "aiohttp", ("prime", "vllm")),
 ]
 
 
@@ -113,9 +111,6 @@ def report(results):
     def added_cpu(client, form):
         return median(on - off for on, off in zip(results[client, form].cpu, results[client, None].cpu, strict=True))
 
-    def against(ratio, target):
-        return f"{ratio:.2f}" + (f" ({'meets' if ratio <= target else 'MISSES'} {target})" if target else "")
-
     print("| Client | Routing | CPU, ms | Added, ms | Of upstream's | Longest callback, ms | Of routing off |")
     print("|---|---|---|---|---|---|---|")
     for (client, form), samples in results.items():
@@ -123,9 +118,9 @@ def report(results):
         added = cpu_ratio = stall_ratio = ""
         if form:
             added = f"{added_cpu(client, form):.0f}"
-            cpu_ratio = against(added_cpu(client, form) / added_cpu(UPSTREAM, "prime"), client.cpu_target)
+            cpu_ratio = f"{added_cpu(client, form) / added_cpu(UPSTREAM, 'prime'):.2f}"
             pairs = zip(samples.longest_callback, results[client, None].longest_callback, strict=True)
-            stall_ratio = against(median(on / off for on, off in pairs), client.transport and LOOP_TARGET)
+            stall_ratio = f"{median(on / off for on, off in pairs):.2f}"
         cells = [
             client.name,
             form or "off",

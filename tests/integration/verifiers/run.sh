@@ -31,12 +31,11 @@ upstream_tests() {
 
 test_version() {
     VENV=$VENVS/verifiers-$1
-    local selection=()
-    [[ $2 != ci || $1 == 0.4.0 ]] || selection=(-m "not slow")
     echo "== verifiers $1"
-    "$VENV/bin/python" -m pytest -q "${selection[@]}" --basetemp "$VENV/tmp" -o cache_dir="$VENV/cache" "$INTEGRATION"
+    "$VENV/bin/python" -m pytest -q --basetemp "$VENV/tmp" -o cache_dir="$VENV/cache" "$INTEGRATION"
     upstream_tests renderers tests/test_client.py
-    upstream_tests verifiers tests/v1/test_graph.py tests/v1/test_serve_delta.py tests/test_trajectory_processing.py
+    upstream_tests verifiers tests/{v1,unit}/test_graph.py tests/v1/test_serve_delta.py tests/unit/serve/test_delta.py \
+        tests/test_trajectory_processing.py
 }
 
 for version in "${versions[@]}"; do
@@ -47,4 +46,4 @@ done
 export INTEGRATION VENVS INSTALLER
 export -f upstream_tests test_version
 printf '%s\n' "${versions[@]}" | xargs --max-procs 2 -I {} \
-    bash -c 'output=$(bash -euo pipefail -c "test_version $0 $1" 2>&1); status=$?; echo "$output"; exit $status' {} "${2:-ci}"
+    bash -c 'output=$(bash -euo pipefail -c "test_version $0" 2>&1); status=$?; echo "$output"; exit $status' {}

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 import verifiers.v1 as vf
 from conversation import assert_exact_routing
-from installed import BEFORE_0_3
+from installed import BEFORE_0_3, VERIFIERS
 from verifiers.v1.serve.client import EnvClient
 
 from routed_experts.verifiers import install, sample
 
 PLUGINS = Path(__file__).with_name("plugins")
+ON_ONE_VERSION = pytest.mark.skipif(str(VERIFIERS) != "0.4.0", reason="starting an env server is slow")
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ async def test_run_reaches_the_worker(engine, run_in_worker):
     assert sample(trace.branches[0]).routing.padding == 1
 
 
-@pytest.mark.slow
+@ON_ONE_VERSION
 @pytest.mark.parametrize(("taskset", "log_setup"), [("installing_taskset", None), ("chat_taskset", install)])
 async def test_rows_arrive_from_a_worker(engine, run_in_worker, taskset, log_setup):
     engine.num_experts = 512
@@ -68,7 +69,7 @@ async def test_rows_arrive_from_a_worker(engine, run_in_worker, taskset, log_set
     assert_exact_routing(trace, engine)
 
 
-@pytest.mark.slow
+@ON_ONE_VERSION
 async def test_a_worker_does_not_inherit_the_call(run_in_worker):
     trace = await run_in_worker("chat_taskset")
     assert trace.errors
