@@ -43,6 +43,12 @@ fn cores() -> usize {
     CORES.load(Relaxed)
 }
 
+/// Whether threads can start. glibc aborts the process if a new thread gets a stack, and then no memory for
+/// its thread-local data. So near a memory limit, this asks for much more than they need, and gives it back.
+fn has_room_for(threads: usize) -> bool {
+    memmap2::MmapMut::map_anon(threads * (8 << 20)).is_ok()
+}
+
 /// The threads that one call may use, counted as busy until it is dropped.
 pub struct Crew {
     size: usize,
@@ -83,7 +89,7 @@ impl Crew {
         tasks: impl IntoIterator<Item = T>,
         work: impl Fn(T) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
-        if self.size == 1 {
+        if self.size == 1 || !has_room_for(self.size) {
             return tasks.into_iter().try_for_each(work);
         }
         let (mut rest, mut tasks) = (tasks.into_iter(), Vec::new());
