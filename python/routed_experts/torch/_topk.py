@@ -24,14 +24,11 @@ class AnswerTopK(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, ordinal: int, choose: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
+        self.has_answered = False
         self._to_skip = ordinal
         self._choose = choose
         self._masked: torch.Tensor | None = None
         self._before_mask: torch.Tensor | None = None
-
-    @property
-    def has_answered(self) -> bool:
-        return self._to_skip < 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -40,6 +37,7 @@ class AnswerTopK(TorchFunctionMode):  # type: ignore[misc]
         elif func in TOP_K:
             self._to_skip -= 1
             if self._to_skip == -1:
+                self.has_answered = True
                 return self._answer(first_argument(args, kwargs), _TopK(result[0], result[1]))
         return result
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from families import EXPERTS, FAMILIES, tiny_model
-from weight_rules import find_rule, follows, watching
+from weight_rules import ROUTER, find_rule, follows, watching
 
 import routed_experts as rx
 from routed_experts.torch import RouterReplay, UnsupportedModelError
@@ -35,6 +35,8 @@ REFUSED = {
 # JetMoE's attention has routers of its own, and DeepSeek-V4's hash routers look their experts up by token.
 NOT_REPLAYED = "attention|HashRouter"
 WORKING = [family for family in FAMILIES if family not in REFUSED]
+# Routers with code unlike the rest. In the first two, the compiler's graph breaks while replay is watching.
+UNUSUAL = ["dbrx", "jetmoe", "afmoe", "ernie4_5_moe", "gemma4", "inkling", "llama4", "longcat_flash", "zaya"]
 every_family = pytest.mark.parametrize("family", WORKING)
 
 
@@ -133,3 +135,18 @@ def test_the_table_in_the_docs_is_this_runs():
     page = (Path(__file__).parents[3] / "docs" / "replay.md").read_text(encoding="utf-8")
     assert len(WORKING) >= 73
     assert table in page, f"docs/replay.md should have these rows:\n{table}"
+
+
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_compiled_routers_give_the_same_gradients(family):
+    """Only the routers, since a whole model takes long to compile. test_backward.py does that for a few."""
+    torch.compiler.reset()
+    model = tiny_model(family)
+    replay = RouterReplay(model)
+    tokens, batch = foreign_batch(1, replay.layout)
+    with replay.force(batch):
+        expected = step(model, tokens)
+        for module in model.modules():
+            if ROUTER.search(type(module).__name__):
+                module.compile(backend="aot_eager")
+        assert_close(step(model, tokens), expected)
