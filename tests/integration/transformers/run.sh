@@ -13,5 +13,6 @@ families=$!
 status=0
 "$TORCH_VENV/bin/python" -m pytest -q -p no:cacheprovider $tests --ignore $tests/test_families.py \
     --ignore $tests/test_layouts.py || status=$?
+"$TORCH_VENV/bin/python" tests/integration/readme_path.py torch parquet || status=$?
 wait $families
 exit $status
