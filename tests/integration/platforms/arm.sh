@@ -11,6 +11,8 @@ set -euo pipefail
 cd "$(dirname "$0")/../../.."
 source tests/integration/platforms/toolchain.sh
 arm=$PWD/.venvs/arm
+# Hypothesis parses the source of every module outside a folder of this name, which takes minutes under emulation.
+packages=$arm/site-packages
 
 install_compiler_and_emulator() {
     command -v aarch64-linux-gnu-gcc >/dev/null && command -v qemu-aarch64 >/dev/null && return
@@ -39,7 +41,7 @@ install_python() {
     # `-0` makes this script the emulated Python's sys.executable, so the processes that tests start are emulated too.
     cat >"$arm/python" <<WRAPPER
 #!/bin/sh
-export PYTHONHOME="$arm/root/usr" PYTHONNOUSERSITE=1 PYTHONPATH="$arm/wheel:$arm/packages\${PYTHONPATH:+:\$PYTHONPATH}"
+export PYTHONHOME="$arm/root/usr" PYTHONNOUSERSITE=1 PYTHONPATH="$arm/wheel:$packages\${PYTHONPATH:+:\$PYTHONPATH}"
 exec qemu-aarch64 -cpu neoverse-n1 -L "$arm/root" -0 "\$0" "$arm/root/usr/bin/python3" "\$@"
 WRAPPER
     chmod +x "$arm/python"
@@ -65,9 +67,9 @@ pip_install() {
 install_compiler_and_emulator
 install_python
 install_tools
-if ! cmp --silent pyproject.toml "$arm/packages/pyproject.toml"; then
-    pip_install "$arm/packages" --group test numpy pytest-xdist
-    cp pyproject.toml "$arm/packages"
+if ! cmp --silent pyproject.toml "$packages/pyproject.toml"; then
+    pip_install "$packages" --group test numpy pytest-xdist
+    cp pyproject.toml "$packages"
 fi
 
 rm -rf "$arm/dist"
