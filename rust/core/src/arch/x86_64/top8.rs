@@ -71,35 +71,78 @@ fn is_clean_avx2(ids: &[i16], followers: &[u16], num_experts: u16) -> bool {
 #[target_feature(enable = "avx2")]
 fn spread_avx2<D: Id>(tile: &[i16], cells: Cells<'_>, target: Target<'_, '_, D>, num_experts: u16) -> bool {
     let Target { layers, ids, bypass_cache, upcoming } = target;
-    let (mut highest, mut repeated) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+    let mut seen = Seen { highest: _mm256_setzero_si256(), repeated: _mm256_setzero_si256() };
     // Every start and width is a whole number of cells.
     let (tile, width, count) = (tile.as_chunks::<8>().0, cells.width / 8, layers.len());
     for (index, (layer, start)) in layers.iter_mut().zip(cells.starts).enumerate() {
         prefetch_share(upcoming, index, count);
-        let (column, out) = (&tile[start / 8..], layer[ids.clone()].as_chunks_mut::<8>().0);
-        let streams = bypass_cache && size_of::<D>() > 1 && out.as_ptr().addr().is_multiple_of(16);
-        let mut store = |first: Cell, second: Cell, out: &mut [[D; 8]]| {
-            highest = _mm256_max_epu16(highest, cast([first, second]));
-            repeated = _mm256_or_si256(repeated, repeats(cast([first, second])));
-            for (cell, out) in [first, second].into_iter().zip(out) {
-                if streams {
-                    // SAFETY: `streams` checked the width of `D` and the alignment of the first cell, which
-                    // the others keep. The fence below comes before any other access.
-                    unsafe { stream_cell(cell, out) }
-                } else {
-                    *out = cell.map(D::from_i16);
-                }
-            }
-        };
-        let (pairs, odd) = out.as_chunks_mut::<2>();
-        for (pair, out) in pairs.iter_mut().enumerate() {
-            store(column[2 * pair * width], column[(2 * pair + 1) * width], out);
-        }
-        if !odd.is_empty() {
-            let last = column[2 * pairs.len() * width];
-            store(last, last, odd);
+        let out = layer[ids.clone()].as_chunks_mut::<8>().0;
+        let column = Column { tile, width, index: start / 8 };
+        if bypass_cache && size_of::<D>() > 1 && out.as_ptr().addr().is_multiple_of(16) {
+            // SAFETY: `D` is wide enough, and the first cell is aligned, which the others keep. The fence
+            // below comes before any other access.
+            copy_column(column, out, &mut seen, |cell, out| unsafe { stream_wide(cell, out) });
+        } else {
+            copy_column(column, out, &mut seen, |cell, out| *out = cast::<_, Cell>(cell).map(D::from_i16));
         }
     }
     _mm_sfence();
-    verdict(highest, repeated, num_experts)
+    verdict(seen.highest, seen.repeated, num_experts)
+}
+
+/// The cell at `index` in each row of a tile whose rows have `width` cells.
+#[derive(Clone, Copy)]
+struct Column<'a> {
+    tile: &'a [Cell],
+    width: usize,
+    index: usize,
+}
+
+/// What the cells so far have shown, lane by lane.
+#[derive(Clone, Copy)]
+struct Seen {
+    highest: __m256i,
+    repeated: __m256i,
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn copy_column<D>(column: Column<'_>, out: &mut [[D; 8]], seen: &mut Seen, store: impl Fn(__m128i, &mut [D; 8])) {
+    let (Column { tile, width, index }, Seen { mut highest, mut repeated }) = (column, *seen);
+    assert!(index < width && out.len() <= tile.len() / width, "the tile has a row for each cell of the output");
+    // SAFETY: it is only called for rows of `out`, whose cells the assertion shows to be within `tile`.
+    let load = |row: usize| unsafe { _mm_loadu_si128(tile.as_ptr().add(row * width + index).cast()) };
+    let mut test = |first, second| {
+        let both = _mm256_set_m128i(second, first);
+        (highest, repeated) = (_mm256_max_epu16(highest, both), _mm256_or_si256(repeated, repeats(both)));
+    };
+    let (pairs, odd) = out.as_chunks_mut::<2>();
+    for (pair, [first_out, second_out]) in pairs.iter_mut().enumerate() {
+        let (first, second) = (load(2 * pair), load(2 * pair + 1));
+        test(first, second);
+        store(first, first_out);
+        store(second, second_out);
+    }
+    if let [out] = odd {
+        let last = load(2 * pairs.len());
+        test(last, last);
+        store(last, out);
+    }
+    *seen = Seen { highest, repeated };
+}
+
+/// As [`stream_cell`], and with the same demands. To int32 it takes fewer steps by widening with zeros, which
+/// is right for every id that passes the test.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn stream_wide<D: Id>(cell: __m128i, out: &mut [D; 8]) {
+    // SAFETY: eight ids of four bytes fill two registers, and the caller vouches for the rest.
+    unsafe {
+        if size_of::<D>() != 4 {
+            return stream_cell(cast(cell), out);
+        }
+        let (out, zero) = (out.as_mut_ptr().cast::<__m128i>(), _mm_setzero_si128());
+        _mm_stream_si128(out, _mm_unpacklo_epi16(cell, zero));
+        _mm_stream_si128(out.add(1), _mm_unpackhi_epi16(cell, zero));
+    }
 }
