@@ -169,7 +169,8 @@ impl<'a> BlockReader<'a> {
         let row_bytes = self.source.shape.row_ids() * size_of::<i16>();
         let tasks = ranges(0..rows, (TASK_BYTES / row_bytes).max(1));
         let mut found: Vec<_> = tasks.clone().map(|_| None).collect();
-        Crew::new(None, rows * row_bytes)
+        // Looking at an id takes several times as long as moving it.
+        Crew::new(None, 4 * rows * row_bytes)
             .run(tasks.zip(&mut found), |(rows, slot)| task(rows).map(|value| *slot = Some(value)))?;
         Ok(found.into_iter().flatten().collect())
     }

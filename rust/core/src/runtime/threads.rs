@@ -11,7 +11,7 @@ pub const LARGE_WORK: usize = 1 << 20;
 /// Bytes of work in one task: small enough to balance threads, large enough to hide its lock.
 pub const TASK_BYTES: usize = 256 << 10;
 /// By default each thread gets at least this much work. With less, starting it takes longer than it saves.
-const THREAD_BYTES: usize = 3 << 20;
+const THREAD_BYTES: usize = 5 << 20;
 /// A few threads saturate memory bandwidth.
 const MAX_DEFAULT_THREADS: usize = 8;
 const MAX_THREADS: usize = 256;

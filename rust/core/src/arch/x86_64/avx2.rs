@@ -1,7 +1,7 @@
 //! The kernel for AVX2. Its tables have 16 entries, so a character is looked up by each of its nibbles,
 //! as Muła and Lemire describe.
 //!
-//! Moving bytes between the halves of a vector is slow, so each half decodes its own run of 24 ids.
+//! Moving bytes between the halves of a vector is slow, so each half decodes its own run of ids.
 
 use std::arch::x86_64::*;
 
@@ -91,15 +91,21 @@ fn decode_widened(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -
     ]
 }
 
-/// 48 ids, in order.
+/// Gives the first half of some lines of text to the vectors' left halves, and the second to the right.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn decode_ids<const WIDTH: usize>(text: &[[u8; 64]; WIDTH], faults: &mut __m256i) -> [__m256i; 3] {
+fn halves(text: &[[u8; 64]]) -> (&[[u8; 16]], &[[u8; 16]]) {
     for line in text {
         _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().wrapping_add(PREFETCH_DISTANCE).cast());
     }
-    let (left, right) = text.as_flattened().as_chunks::<16>().0.split_at(2 * WIDTH);
-    let [a, b, c] = match WIDTH {
+    text.as_flattened().as_chunks::<16>().0.split_at(2 * text.len())
+}
+
+/// 24 ids for each half, as int16.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn decode_ids<const WIDTH: usize>(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -> [__m256i; 3] {
+    match WIDTH {
         1 => decode_widened(left, right, faults),
         2 => decode_bytes(left, right, faults),
         _ => {
@@ -107,7 +113,13 @@ fn decode_ids<const WIDTH: usize>(text: &[[u8; 64]; WIDTH], faults: &mut __m256i
                 (decode_bytes(left, right, faults), decode_bytes(&left[4..], &right[4..], faults));
             [_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d), _mm256_packs_epi32(e, f)]
         }
-    };
+    }
+}
+
+/// The three left halves, and then the three right ones.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order([a, b, c]: [__m256i; 3]) -> [__m256i; 3] {
     [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_blend_epi32::<0xf0>(c, a), _mm256_permute2x128_si256::<0x31>(b, c)]
 }
 
@@ -123,7 +135,8 @@ pub fn to_int16<const WIDTH: usize>(
     let (mut faults, mut largest) = (_mm256_setzero_si256(), _mm256_setzero_si256());
     let out: &mut [[__m256i; 3]] = bytemuck::cast_slice_mut(out);
     for (text, out) in text.as_chunks::<64>().0.as_chunks::<WIDTH>().0.iter().zip(out) {
-        for (slot, ids) in out.iter_mut().zip(decode_ids(text, &mut faults)) {
+        let (left, right) = halves(text);
+        for (slot, ids) in out.iter_mut().zip(in_order(decode_ids::<WIDTH>(left, right, &mut faults))) {
             let biased = if WIDTH == 1 { ids } else { _mm256_add_epi16(ids, _mm256_set1_epi16(bias as i16)) };
             largest = _mm256_max_epu16(largest, biased);
             store(slot, ids, bypass_cache);
@@ -139,8 +152,8 @@ pub fn to_bytes(text: &[u8], out: &mut [Line], _bias: u16, highest: u16, bypass_
     let (mut faults, mut largest) = (_mm256_setzero_si256(), _mm256_setzero_si256());
     let out: &mut [[__m256i; 3]] = bytemuck::cast_slice_mut(out);
     for (text, out) in text.as_chunks::<64>().0.as_chunks::<2>().0.iter().zip(out) {
-        // 48 two-byte ids are just 96 bytes in their order.
-        for (slot, bytes) in out.iter_mut().zip(decode_ids(text, &mut faults)) {
+        let (left, right) = halves(text);
+        for (slot, bytes) in out.iter_mut().zip(in_order(decode_bytes(left, right, &mut faults))) {
             largest = _mm256_max_epu8(largest, bytes);
             store(slot, bytes, bypass_cache);
         }
@@ -159,12 +172,16 @@ pub fn narrowed_to_bytes<const WIDTH: usize>(
 ) -> bool {
     let (mut faults, mut largest) = (_mm256_setzero_si256(), _mm256_setzero_si256());
     let out: &mut [[__m256i; 3]] = bytemuck::cast_slice_mut(out);
-    for ([first, second], out) in text.as_chunks::<64>().0.as_chunks::<WIDTH>().0.as_chunks::<2>().0.iter().zip(out) {
-        let ([a, b, c], [d, e, f]) = (decode_ids(first, &mut faults), decode_ids(second, &mut faults));
-        for (slot, (low, high)) in out.iter_mut().zip([(a, b), (c, d), (e, f)]) {
-            largest = _mm256_max_epu16(largest, _mm256_max_epu16(low, high));
-            // Packing works on each half apart, which leaves the middle quarters swapped.
-            store(slot, _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi16(low, high)), bypass_cache);
+    for (text, out) in text.as_chunks::<64>().0.chunks_exact(2 * WIDTH).zip(out) {
+        let (left, right) = halves(text);
+        let [a, b, c] = decode_ids::<WIDTH>(left, right, &mut faults);
+        let [d, e, f] = decode_ids::<WIDTH>(&left[2 * WIDTH..], &right[2 * WIDTH..], &mut faults);
+        for ids in [a, b, c, d, e, f] {
+            largest = _mm256_max_epu16(largest, ids);
+        }
+        let bytes = [_mm256_packus_epi16(a, b), _mm256_packus_epi16(c, d), _mm256_packus_epi16(e, f)];
+        for (slot, bytes) in out.iter_mut().zip(in_order(bytes)) {
+            store(slot, bytes, bypass_cache);
         }
     }
     finish(faults, _mm256_subs_epu16(largest, _mm256_set1_epi16(highest as i16)), bypass_cache)
