@@ -11,9 +11,7 @@ import pytest
 import peers
 import workload
 from routed_experts import from_response, loads, read
-from workload import FORMS, LAYOUT
-
-SIZES = (512, 2_048, 8_192, 32_768, 131_072)
+from workload import FORMS, LAYOUT, SIZES
 
 
 def ours(reply, **options):

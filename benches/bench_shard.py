@@ -1,16 +1,15 @@
 """One rank of TP 2, CP 2 and PP 2: 64 samples of 8k tokens at 48 x 8, in micro-batches of 4, to int32."""
 
-import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shard_peers
 import workload
+from bench_memory import reset_peak, resident_bytes
 from routed_experts import RoutedExperts, Sample, Sharding, pack, release_memory, shard
 from workload import LAYOUT
 
@@ -72,16 +71,11 @@ def test_shard_64_samples(race, tokens, memory):
     race(ours, rivals, is_right=is_right, nbytes=len(batches) * int(np.prod(shape)) * 4, rounds=15)
 
 
-def resident_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def peak_and_result(count):
     batches, options = micro_batches(count, 8_192), {"layout": LAYOUT, "sharding": SHARDING, "layers": LAYERS}
     shard([sample[:2048] for sample in batches[0]], **options)  # so that loading the code is not counted
     release_memory()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident_bytes("VmRSS")
+    before = reset_peak()
     shards = [shard(batch, **options) for batch in batches]
     return resident_bytes("VmHWM") - before, sum(one.ids.nbytes for one in shards)
 

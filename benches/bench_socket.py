@@ -18,7 +18,7 @@ from bench_memory import reset_peak, resident_bytes
 from routed_experts import aread, from_response
 from workload import LAYOUT
 
-IN_FLIGHT, TOKENS, ROUNDS = 16, 32_768, 7
+IN_FLIGHT, TOKENS, ROUNDS = 16, 32_768, 13
 
 
 async def ours(form, response):

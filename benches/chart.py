@@ -1,4 +1,4 @@
-"""Draws the 32k-token results of a run. Usage: chart.py BENCH.json OUT.png"""
+"""Draws a run's speed-ups over the best peer. Usage: chart.py BENCH.json OUT.png"""
 
 import json
 import sys
@@ -6,32 +6,34 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from workload import FORMS
+from workload import SIZES
 
-PANELS = {
-    "body": (
-        "From body bytes",
-        {"jiter": "jiter + pybase64", "orjson": "orjson + pybase64", "json": "json + pybase64"},
-    ),
-    "parsed": ("From parsed JSON", {"pybase64": "pybase64", "stdlib": "standard library"}),
-}
+FORMS = {"vllm": "vLLM", "sglang": "SGLang", "split": "split"}
 
 
 def main(results: Path, picture: Path) -> None:
     runs = {run["name"]: run for run in json.loads(results.read_text())["benchmarks"]}
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
-    figure.suptitle("One reply of 32k tokens x 48 layers x top-8 to an int16 array (shorter is better)")
-    for row, (test, (title, rivals)) in zip(figure.subplots(len(PANELS), len(FORMS)), PANELS.items(), strict=True):
-        for axes, form in zip(row, FORMS, strict=True):
-            run = runs[f"test_{test}[{form}-32768]"]
-            seconds = [run["stats"]["median"], *(run["extra_info"]["rival_medians"][name] for name in rivals)]
-            colours = ["#d1495b"] + ["#9aa5b1"] * len(rivals)
-            bars = axes.barh(["routed-experts", *rivals.values()], [time * 1e3 for time in seconds], color=colours)
-            axes.bar_label(bars, fmt="%.1f ms", padding=3)
-            axes.set(title=f"{title}: {form}", xticks=[], xlim=(0, max(seconds) * 1.35e3))
-            axes.invert_yaxis()
-            axes.spines[["top", "right", "bottom"]].set_visible(False)
-            axes.tick_params(labelleft=axes is row[0])
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    figure.suptitle("From body bytes to an int16 array, 48 layers x top-8: times as fast as the best peer")
+    for axes, (form, title) in zip(figure.subplots(1, len(FORMS), sharey=True), FORMS.items(), strict=True):
+        default, one_thread = [], []
+        for tokens in SIZES:
+            run = runs[f"test_body[{form}-{tokens}]"]
+            rivals = run["extra_info"]["rival_medians"]
+            best = min(rivals["find"], rivals["jiter"])
+            default.append(best / run["stats"]["median"])
+            one_thread.append(best / rivals["threads=1"])
+        for shift, ratios, label, colour in [
+            (-0.2, default, "default", "#d1495b"),
+            (0.2, one_thread, "threads=1", "#9aa5b1"),
+        ]:
+            bars = axes.bar([index + shift for index in range(len(SIZES))], ratios, 0.4, label=label, color=colour)
+            axes.bar_label(bars, fmt="%.1f", fontsize=9)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_xticks(range(len(SIZES)), [f"{tokens // 1024}k" if tokens > 1024 else str(tokens) for tokens in SIZES])
+        axes.set(title=title, xlabel="tokens")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(frameon=False, loc="upper left")
     figure.savefig(picture, dpi=100)
 
 

@@ -15,6 +15,7 @@ from routed_experts import MoeLayout
 
 LAYOUT = MoeLayout(48, 8, 32)
 FORMS = ("split", "vllm", "sglang")
+SIZES = (512, 2_048, 8_192, 32_768, 131_072)
 _DATA = Path(__file__).parents[1] / "tests" / "data" / "routing"
 
 

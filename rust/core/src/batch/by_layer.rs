@@ -27,7 +27,8 @@ impl BatchPlan {
         if ids.is_empty() {
             return self.mark_by_probing(mask);
         }
-        let (top_k, crew) = (self.shape.top_k(), Crew::new(None, size_of_val(ids)));
+        // Each id is both read and written, and neither in order.
+        let (top_k, crew) = (self.shape.top_k(), Crew::new(None, 2 * size_of_val(ids)));
         let (gather, bypass_cache) =
             (Gather::new(self.shape, &self.columns.is_moe, &self.kept)?, size_of_val(ids) >= BYPASS_CACHE_FROM);
         let tile_rows = (TILE_IDS / gather.width.max(self.row_ids())).max(1).next_multiple_of(MIN_TILE_ROWS);

@@ -71,6 +71,11 @@ impl Conversion {
         STEP_CHARS * self.types.wire.width()
     }
 
+    /// How many more steps fit without growing the storage.
+    pub fn spare_steps(&self) -> usize {
+        (self.storage.bytes().len() / self.types.stored.width() - self.count) / STEP_IDS
+    }
+
     fn room_for(&mut self, ids: usize) -> Result<&mut [u8]> {
         let width = self.types.stored.width();
         let (used, needed, size) = (self.count * width, (self.count + ids) * width, self.storage.bytes().len());

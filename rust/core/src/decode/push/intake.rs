@@ -35,7 +35,10 @@ pub struct Intake {
     chars_hint: Option<usize>,
     text: ArrivedText,
     stage: Stage,
-    /// Characters that are not yet part of `text`, and not decoded.
+    /// Set once decoding without a search has met something that is not base64.
+    needs_search: bool,
+    /// Characters that are not yet part of `text`, and not decoded. While decoding they are less than
+    /// a block, so they decode whole or not at all.
     pending: Vec<u8>,
     /// Characters before `pending`.
     taken: usize,
@@ -54,6 +57,7 @@ impl Intake {
             chars_hint,
             text: ArrivedText::default(),
             stage: Stage::Opening,
+            needs_search: false,
             pending: Vec::new(),
             taken: 0,
             prefix: 0,
@@ -87,6 +91,30 @@ impl Intake {
         *count += dropped.len();
         dropped[dropped.len().saturating_sub(2)..].iter().for_each(|&char| *last = [last[1], char]);
         self.decode(chars, options)
+    }
+
+    /// Takes the start of a piece that has not been searched for the text's end, and says how much it took.
+    /// What decodes holds no quote or backslash, so this spares a pass over it.
+    pub fn push_unsearched(&mut self, piece: &[u8], options: &Options) -> Result<usize> {
+        let (Stage::Decoding { conversion, .. }, false) = (&mut self.stage, self.needs_search) else { return Ok(0) };
+        let (step, held) = (conversion.step_chars(), self.pending.len());
+        let room = (held + piece.len()).min(self.reach.min(self.allowed).saturating_sub(self.taken));
+        let chars = (room / step).min(conversion.spare_steps()) * step;
+        if chars < held + step {
+            return Ok(0);
+        }
+        let (lacking, mut used) = (held.next_multiple_of(step) - held, 0);
+        try_extend(&mut self.pending, &piece[..lacking])?;
+        if conversion.decode_steps(&self.pending, options.threads)? == held + lacking {
+            used = lacking + conversion.decode_steps(&piece[lacking..chars - held], options.threads)?;
+            self.taken += held + used;
+            self.pending.clear();
+        } else {
+            self.pending.truncate(held);
+        }
+        // Text with escapes would fail this way again and again.
+        self.needs_search = held + used < chars;
+        Ok(used)
     }
 
     pub fn finish(mut self) -> Result<ArrivedText> {

@@ -15,6 +15,7 @@ pub use scanner::Document;
 use scanner::Scanner;
 
 use crate::model::fallible::try_extend;
+use crate::runtime::keep_freed_pieces;
 use crate::{Options, Result};
 
 /// What a piece completed.
@@ -47,6 +48,7 @@ pub struct BodyReader {
 impl BodyReader {
     /// The body must be UTF-8.
     pub fn new(options: Options, size_hint: Option<usize>) -> Self {
+        keep_freed_pieces();
         Self { context: Context { options, left: size_hint }, framing: Framing::Unknown(Vec::new()) }
     }
 

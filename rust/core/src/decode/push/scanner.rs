@@ -11,7 +11,7 @@ use super::intake::Intake;
 use crate::model::fallible::{try_extend, try_push};
 use crate::wire::json::{MAX_DEPTH, Place, stop, too_deep, unescape};
 use crate::wire::stated::Stated;
-use crate::{Memory, Result, fail};
+use crate::{LARGE_WORK, Memory, Result, fail};
 
 /// JSON in which each routing string holds its index in `texts`, in place of its text.
 #[derive(Default)]
@@ -192,8 +192,10 @@ impl Scanner {
             }
             return Ok(1);
         }
-        let end = stop(piece, options.threads);
-        intake.push(&piece[..end.unwrap_or(piece.len())], options)?;
+        // A larger piece may go on far past the text, and has threads to search it.
+        let decoded = if piece.len() <= LARGE_WORK { intake.push_unsearched(piece, options)? } else { 0 };
+        let end = stop(&piece[decoded..], options.threads).map(|end| decoded + end);
+        intake.push(&piece[decoded..end.unwrap_or(piece.len())], options)?;
         let Some(end) = end else { return Ok(piece.len()) };
         if piece[end] == b'\\' {
             escape.push(b'\\');
