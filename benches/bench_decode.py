@@ -18,6 +18,10 @@ def ours(reply, **options):
     return partial(from_response, reply, layout=LAYOUT, **options)
 
 
+def best_peer(reply):
+    return {"find": partial(peers.find_and_decode, reply.form, reply.body)}
+
+
 def race_for(race, reply, contender, rivals, **settings):
     expected = reply.expected
     settings.setdefault("rounds", 101 if reply.tokens <= 2_048 else 21 if reply.tokens <= 32_768 else 7)
@@ -26,26 +30,23 @@ def race_for(race, reply, contender, rivals, **settings):
     race(contender, rivals, is_right=lambda got: np.array_equal(got, expected), nbytes=expected.nbytes, **settings)
 
 
-def body_peers(reply):
-    return {
-        "find": partial(peers.find_and_decode, reply.form, reply.body),
-        "jiter": lambda: peers.pybase64_numpy(reply.form, jiter.from_json(reply.body)),
-    }
-
-
 @pytest.mark.parametrize("tokens", SIZES)
 @pytest.mark.parametrize("form", FORMS)
 def test_body(race, form, tokens):
     reply = workload.reply(form, tokens)
-    race_for(race, reply, ours(reply.body), body_peers(reply) | {"threads=1": ours(reply.body, threads=1)})
+    race_for(race, reply, ours(reply.body), best_peer(reply) | {"threads=1": ours(reply.body, threads=1)})
 
 
 @pytest.mark.parametrize("tokens", SIZES)
 @pytest.mark.parametrize("form", FORMS)
-def test_against_today(race, form, tokens):
-    """A race of its own, because this peer's garbage would empty the caches under the others."""
+def test_parsing_peers(race, form, tokens):
+    """A race of its own, because these peers' garbage would leave the best one with cold caches and fresh pages."""
     reply = workload.reply(form, tokens)
-    race_for(race, reply, ours(reply.body), {"today": partial(peers.frameworks_today, form, reply.body)}, rounds=5)
+    rivals = {
+        "jiter": lambda: peers.pybase64_numpy(form, jiter.from_json(reply.body)),
+        "today": partial(peers.frameworks_today, form, reply.body),
+    }
+    race_for(race, reply, ours(reply.body), rivals, rounds=5)
 
 
 @pytest.mark.parametrize("tokens", [2_048, 32_768])
@@ -70,15 +71,14 @@ def test_uint8(race, form, tokens):
 @pytest.mark.parametrize("form", FORMS)
 def test_results_kept(race, form):
     reply = workload.reply(form, 32_768)
-    # A virtual machine is several times slower on memory that it has not touched lately.
-    np.ones(60 * reply.expected.nbytes, np.uint8)
-    race_for(race, reply, ours(reply.body), {"find": body_peers(reply)["find"]}, keep=True)
+    workload.touch_memory()
+    race_for(race, reply, ours(reply.body), best_peer(reply), keep=True)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_read(race, form):
     reply = workload.reply(form, 32_768)
-    race_for(race, reply, lambda: read(reply.body, layout=LAYOUT).routing(), {"find": body_peers(reply)["find"]})
+    race_for(race, reply, lambda: read(reply.body, layout=LAYOUT).routing(), best_peer(reply))
 
 
 def test_256_choices(race):

@@ -18,7 +18,7 @@ from bench_memory import reset_peak, resident_bytes
 from routed_experts import aread, from_response
 from workload import LAYOUT
 
-IN_FLIGHT, TOKENS, ROUNDS = 16, 32_768, 13
+IN_FLIGHT, TOKENS, ROUNDS = 16, 32_768, 9
 
 
 async def ours(form, response):
@@ -43,7 +43,7 @@ async def discard(form, response):
 
 
 async def discard_and_fill(form, response):
-    """The floor for any reader that ends with a result in memory of its own."""
+    """The floor for any reader that also writes a result."""
     await discard(form, response)
     return np.ones((TOKENS, *peers.ROW), np.int16)
 
@@ -109,6 +109,7 @@ def test_socket(report, form):
         seconds = {client: [] for client in CLIENTS}
         for turn in range(ROUNDS):
             for client in CLIENTS[turn % len(CLIENTS) :] + CLIENTS[: turn % len(CLIENTS)]:
+                workload.touch_memory()
                 began = time.process_time()
                 run(client, form, url)
                 seconds[client].append((time.process_time() - began) / IN_FLIGHT)

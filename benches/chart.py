@@ -20,7 +20,7 @@ def main(results: Path, picture: Path) -> None:
         for tokens in SIZES:
             run = runs[f"test_body[{form}-{tokens}]"]
             rivals = run["extra_info"]["rival_medians"]
-            best = min(rivals["find"], rivals["jiter"])
+            best = rivals["find"]
             default.append(best / run["stats"]["median"])
             one_thread.append(best / rivals["threads=1"])
         for shift, ratios, label, colour in [

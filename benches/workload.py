@@ -73,6 +73,11 @@ def reply(form: str, tokens: int) -> Reply:
     return Reply(form, tokens)
 
 
+def touch_memory() -> None:
+    """A virtual machine is several times slower on memory that it has not touched lately."""
+    np.ones(2 << 30, np.uint8)
+
+
 def compact(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
