@@ -1,4 +1,4 @@
-"""What users stored with version 0.1.0 must open in every later one."""
+"""What users stored with any release must open in every later one."""
 
 import json
 import pickle
@@ -51,3 +51,21 @@ def test_loading_checks_like_any_other_input(old, new, error):
     assert data.count(old) == 1
     with pytest.raises(error):
         pickle.loads(data.replace(old, new))
+
+
+def test_an_old_error_and_stacked_batch_have_the_newer_attributes():
+    stored = pickle.loads((STORED / "error_and_stack.pickle").read_bytes())
+    error, batch = stored["error"], stored["stacked"]
+    assert (type(error), error.field, error.expected, error.problem) == (rx.AlignmentError, None, None, error.args[0])
+    assert batch.missing.tolist() == [[False, True, False, False], [False] * 4]
+    assert batch.token_ids is None
+
+
+def test_objects_that_hold_tokens_open():
+    stored = pickle.loads((STORED.parent / "samples-1" / "objects.pickle").read_bytes())
+    assert stored["sample"] == rx.Sample([7, 8, 9, 10], rx.RoutedExperts.from_numpy(IDS))
+    assert stored["trajectory"].sample(pad=None) == stored["sample"]
+    assert stored["batch"].token_ids.tolist() == [7, 8, 9, 10]
+    stored["shard"].verify([9, 10])
+    assert stored["shard"].ids[0, 0].tolist() == [1, 2]
+    assert (stored["error"].expected, stored["error"].got) == (3, 1)
