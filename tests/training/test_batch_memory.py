@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from exhaustion import is_out_of_memory
 
 import routed_experts as rx
 
@@ -34,10 +35,11 @@ def sweep(call, most, steps=8):
                 resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + headroom, resource.RLIM_INFINITY))
                 call()
                 code = 0
-            except MemoryError:
-                code = 3
             except BaseException as error:
-                print(headroom, repr(error), file=sys.stderr, flush=True)
+                if is_out_of_memory(error):
+                    code = 3
+                else:
+                    print(headroom, repr(error), file=sys.stderr, flush=True)
             finally:
                 os._exit(code)
         outcomes.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

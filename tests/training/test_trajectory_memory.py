@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from exhaustion import is_out_of_memory
 
 import routed_experts as rx
 from routed_experts import RoutedExperts, Trajectory
@@ -75,7 +76,9 @@ def sweep(name):
             branch.finish(count)
             branch.add(turn, tokens)
             break
-        except MemoryError:
+        except (MemoryError, SystemError) as error:
+            if not is_out_of_memory(error):
+                raise
             failures += 1
         finally:
             resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
