@@ -18,6 +18,8 @@ from .payload import array_source, plain_shape, raw_source, rows_source
 from .pydantic_field import field_schema
 
 if TYPE_CHECKING:
+    from weakref import WeakValueDictionary
+
     from numpy.typing import ArrayLike, DTypeLike, NDArray
     from pydantic_core import CoreSchema
     from typing_extensions import Buffer
@@ -48,12 +50,14 @@ class RoutedExperts(Rows):
         RoutedExperts(shape=(1, 1, 2), dtype='int16', start=1, padding=0)
     """
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "_views")
+    # Only on rows that samples may share (see parts.py): the living views of the same memory, by start and end.
+    _views: WeakValueDictionary[tuple[int, int], RoutedExperts]
 
     def __new__(
         cls, *, shape: Sequence[int], data: Buffer | str, dtype: DTypeLike = "int16", start: int = 0, padding: int = 0
     ) -> Self:
-        options, shape = _storing_as(dtype), plain_shape(shape)
+        options, shape = storing_as(dtype), plain_shape(shape)
         if isinstance(data, str):
             source = Source.from_object("data", data, shape, options.dtype, None, start, padding)
         else:
@@ -76,7 +80,7 @@ class RoutedExperts(Rows):
             FormatError: The array is not 3-D, or not of integers.
             InvalidRoutingError: `dtype` cannot hold an id.
         """
-        return Rows.__new__(cls, *_core.decode(array_source(array, "array", start, padding), _storing_as(dtype)))
+        return Rows.__new__(cls, *_core.decode(array_source(array, "array", start, padding), storing_as(dtype)))
 
     @classmethod
     def _sharing(cls, data: Buffer, source: Source) -> Self:
@@ -117,7 +121,7 @@ class RoutedExperts(Rows):
 
     def copy(self) -> Self:
         """The same rows in memory of their own, so that the parent's can be freed."""
-        return Rows.__new__(type(self), *_core.decode(rows_source(self), _storing_as(self.dtype)))
+        return Rows.__new__(type(self), *_core.decode(rows_source(self), storing_as(self.dtype)))
 
     def to_numpy(self, dtype: DTypeLike | None = None) -> NDArray[Any]:
         """Copy the ids into a writable array.
@@ -218,7 +222,7 @@ def check_pickle_version(version: object, newest: int) -> None:
         raise FormatError(f"expected pickle format {newest} or older, got {version!r}: upgrade routed-experts")
 
 
-def _storing_as(dtype: DTypeLike) -> _core.Options:
+def storing_as(dtype: DTypeLike) -> _core.Options:
     try:
         return _core.Options(dtype=dtype, max_bytes=_NO_LIMIT)
     except RoutingError as error:  # here the dtype describes data, and may come from a stored dump

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .arrays import host_array
+from .._model.arrays import host_array
 from .verify import check_same_tokens, known_tokens, read_input_ids, wrong_shape
 
 if TYPE_CHECKING:

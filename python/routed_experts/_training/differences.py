@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import _core
+from .._model.arrays import bool_array, host_array
 from .._model.errors import AlignmentError
 from .._model.layout import MoeLayout
 from .._model.payload import Payload, array_source
 from .._model.sample import Sample
-from .arrays import bool_array, host_array
 from .batch import Batch, locate
 from .plan import source_of
 from .verify import check_same_tokens

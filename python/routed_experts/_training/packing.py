@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from .. import _core
+from .._model.arrays import bool_array
 from .._model.errors import AlignmentError, RoutingError
 from .._model.layout import MoeLayout
 from .._model.options import Pad
-from .arrays import bool_array
 from .batch import Batch
 from .plan import Inputs, OnMissing, Plan, Samples, check_writable
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 
 from .. import _core
+from .._model.arrays import plain_list
 from .._model.errors import AlignmentError, RoutingError
 from .._model.layout import MoeLayout
 from .._model.options import Pad
 from .._model.payload import Payload, to_source
 from .._model.sample import Sample
-from .arrays import plain_list
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray

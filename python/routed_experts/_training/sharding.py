@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .. import _core
+from .._model.arrays import plain_list
 from .._model.errors import RoutingError
-from .arrays import plain_list
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._model.arrays import host_array
 from .._model.errors import AlignmentError, FormatError, RoutingError
-from .arrays import host_array
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray

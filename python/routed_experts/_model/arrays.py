@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._model.errors import FormatError
+from .errors import FormatError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 def host_array(value: Any, field: str) -> NDArray[Any]:
     """`value` as an array. A tensor is brought to the CPU first."""
     try:
-        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            if str(value.dtype) == "torch.bfloat16":  # numpy has no such type
+                value = value.float()
+        return np.asarray(value)
     except (TypeError, ValueError) as error:
         raise FormatError(f"{field}: expected a rectangular array: {error}", field=field) from error
 
