@@ -24,7 +24,8 @@ def test_matches_numpy(specs, dtype, side):
         sent = with_filler(ids, 5) if kind == "padded" else ids
         samples.append(RoutedExperts.from_numpy(sent, padding=int(kind == "padded")))
         truths.append(ids if kind == "full" else with_filler(ids, -1))
-    lengths, options = [len(truth) for truth in truths], {"layout": DENSE_FIRST, "pad": "missing", "dtype": dtype}
+    lengths = [len(truth) for truth in truths]
+    options = {"layout": DENSE_FIRST, "pad": "missing", "dtype": dtype, "on_missing": "fill"}
 
     packed = rx.pack(samples, lengths, pad_to_multiple=4, **options)
     wanted = np.concatenate([*truths, np.full((-sum(lengths) % 4, 3, 2), -1)]).astype(dtype)
@@ -78,9 +79,8 @@ def test_layers_are_the_models():
     ids = np.array([[[0, 0], [1, 4], [2, 7]]])
     for sample in (ids, ids[:, 1:]):
         assert rx.pack([sample], [1], layout=DENSE_FIRST, layers=[1, 2]).ids.tolist() == [[[1, 4], [2, 7]]]
-    for sample, layer in [(ids, 3), (ids[:, 1:], 0)]:
-        with pytest.raises(rx.AlignmentError, match=f"not layer {layer}"):
-            rx.pack([sample], [1], layout=DENSE_FIRST, layers=[layer])
+        with pytest.raises(rx.AlignmentError, match="not layer 3"):
+            rx.pack([sample], [1], layout=DENSE_FIRST, layers=[3])
 
 
 @pytest.mark.parametrize(("top_k", "experts"), [(2, 8), (8, 128), (6, 300), (3, 7), (8, 160), (4, 4)])
@@ -88,7 +88,7 @@ def test_balanced_filler(top_k, experts):
     layout = MoeLayout(3, top_k, experts)
     sample = rows(3, layout)
     sample[1] = -1
-    batch = rx.pack([sample] * 3, [4] * 3, layout=layout, pad_to=12 + experts)
+    batch = rx.pack([sample] * 3, [4] * 3, layout=layout, pad_to=12 + experts, on_missing="fill")
     filler = batch.ids[~batch.mask]
     assert all(len(set(cell)) == top_k for cell in filler.reshape(-1, top_k).tolist())
     for layer in range(3):

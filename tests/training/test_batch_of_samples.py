@@ -2,11 +2,13 @@
 
 import dataclasses
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from shard_cases import all_ranks
 
 import routed_experts as rx
 from routed_experts import MoeLayout, RoutedExperts, Sample, Sharding
@@ -133,7 +135,7 @@ def test_filler_that_lost_its_mark_is_not_real(build):
 
 @every_builder
 def test_zeros_are_missing_rows_unless_top_k_is_1(build):
-    zeros = build([np.zeros((29, 24, 8), np.uint8)], [30], layout=GRANITE)
+    zeros = build([np.zeros((29, 24, 8), np.uint8)], [30], layout=GRANITE, on_missing="fill")
     assert (zeros.mask.sum(), zeros.missing.sum()) == (0, 29)
     assert build([[[[0]]]], [1], layout=MoeLayout(1, 1, 8)).mask.all()
     assert not build([[[[5, 5], [0, 0], [0, 0]]]], [1], layout=DENSE_FIRST).mask.any()
@@ -168,7 +170,8 @@ def test_out_must_not_hold_a_sample():
 def test_missing_is_worked_out_where_it_was_not_given(options):
     ids = R[:6].copy()
     ids[[0, 3]] = -1
-    batch = (rx.stack if options else rx.pack)([ids, R[:2]], [7, 3], layout=SMALL, pad_to=12, **options or {})
+    build = rx.stack if options else rx.pack
+    batch = build([ids, R[:2]], [7, 3], layout=SMALL, pad_to=12, on_missing="fill", **options or {})
     rebuilt = rx.Batch(batch.ids, batch.mask, batch.lengths, batch.offsets)
     assert batch.missing.sum() == 2
     assert np.array_equal(rebuilt.missing, batch.missing)
@@ -191,7 +194,9 @@ def test_a_dense_layer_marked_65535_reads_as_zeros():
     marked = ids.astype(np.uint16)
     marked[:, 0] = 65535
     for build in (rx.pack, shard):
-        got, wanted = (build([sent], [6], layout=DENSE_FIRST, layers=[0, 2], pad="repeat") for sent in (marked, ids))
+        got, wanted = (
+            build([sent], [6], layout=DENSE_FIRST, pad="repeat", on_missing="fill") for sent in (marked, ids)
+        )
         assert np.array_equal(got.ids, wanted.ids)
     assert rx.check(marked, DENSE_FIRST) == rx.check(ids, DENSE_FIRST)
     assert rx.diff(marked, ids, layout=DENSE_FIRST) == rx.Diff(4, 0, [0, 0, 0], None)
@@ -201,3 +206,58 @@ def test_a_dense_layer_marked_65535_reads_as_zeros():
 def test_a_batch_is_not_one_routing(examine):
     with pytest.raises(TypeError, match=r"got a Batch.*batch.ids\[batch.mask\]"):
         examine(rx.pack([A], layout=SMALL), SMALL)
+
+
+@given(st.integers(0, 1), st.integers(0, 6), st.sampled_from([0, -1]), st.sampled_from([[], [1], [2, 1]]))
+def test_a_missing_row_is_refused_on_every_rank(index, position, blank, layers):
+    ids = rows(16, DENSE_FIRST).reshape(2, 8, 3, 2)
+    ids[index, position], ids[:, -1] = blank, blank
+    samples = [Sample(range(8), routing) for routing in ids]
+    ranks = all_ranks(Sharding(cp=(0, 2), sp=(0, 2), align=8))
+    for build in [rx.pack, rx.stack, *(partial(rx.shard, sharding=rank, layers=layers) for rank in ranks)]:
+        with pytest.raises(rx.MissingRoutingError, match="let the router choose") as caught:
+            build(samples, layout=DENSE_FIRST)
+        assert (caught.value.field, caught.value.position) == (f"sample {index}", position)
+        assert build([samples[1 - index]], layout=DENSE_FIRST).mask.size
+        assert build([samples[index][: position + 1]], layout=DENSE_FIRST).mask.size
+
+
+@every_builder
+@pytest.mark.parametrize("columns", [slice(None), slice(1, None)])
+def test_a_dense_layer_cannot_be_chosen(build, columns):
+    samples = [Sample([1, 2], rows(1, DENSE_FIRST)[:, columns])]
+    with pytest.raises(rx.AlignmentError, match="layer 0 is dense"):
+        build(samples, layout=DENSE_FIRST, layers=[1, 0])
+    assert build(samples, layout=DENSE_FIRST, layers=np.array([2, 1])).layers == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(rx.pack, pad_to=2**47),
+        partial(rx.pack, align=2**46),
+        partial(rx.stack, pad_to=2**46),
+        partial(shard, pad_to=2**47, layers=[]),
+        partial(rx.shard, sharding=Sharding(width=2**46)),
+    ],
+)
+def test_a_batch_too_large_for_memory_says_its_size(build):
+    with pytest.raises(MemoryError, match=rf"{2**47} tokens.* GiB"):
+        build([A, B], layout=SMALL)
+
+
+@given(st.lists(st.lists(st.sampled_from([0, 0, -0.5, -2]), max_size=9), min_size=1, max_size=4), st.randoms())
+def test_each_tokens_values_lie_as_its_id_does(lines, random):
+    samples = [Sample(range(len(x)), rows(len(x)), generated=np.array(x) != 0, logprobs=x) for x in lines]
+    cells = np.array([random.sample([1] * len(x) + [0] * (12 - len(x)), 12) for x in lines])
+    for build in (partial(rx.pack, align=4), partial(rx.stack, side="left"), partial(rx.stack, attention_mask=cells)):
+        batch = build(samples, layout=SMALL)
+        is_token, wanted = batch.token_ids >= 0, np.zeros(batch.mask.shape, np.float32)
+        wanted[is_token] = np.concatenate(lines)
+        np.testing.assert_array_equal(batch.logprobs, wanted, strict=True)
+        np.testing.assert_array_equal(batch.generated, wanted != 0, strict=True)
+        assert np.array_equal(batch.position, batch.token_ids)
+        assert np.array_equal(batch.sample >= 0, is_token)
+        assert batch.sample[is_token].tolist() == [index for index, line in enumerate(lines) for _ in line]
+    partly = rx.pack([*samples, Sample([1], rows(1), generated=[1])], layout=SMALL)
+    assert (partly.generated[-1], partly.logprobs) == (True, None)

@@ -74,14 +74,11 @@ def test_real_routing_in_every_form(form):
     assert np.array_equal(shard.ids[:, :-1], ids[np.r_[:50, 150:199]][:, layers].swapaxes(0, 1))
 
 
-def test_a_stage_without_routers_and_a_dense_layer():
+def test_a_stage_without_routers():
     samples, sharding = make_samples([5, 3]), Sharding(sp=(1, 2))
-    default, empty, dense = (
-        rx.shard(samples, layout=DENSE_FIRST, sharding=sharding, layers=x) for x in (None, [], [0])
-    )
+    default, empty = (rx.shard(samples, layout=DENSE_FIRST, sharding=sharding, layers=x) for x in (None, []))
     assert (default.layers, empty.ids.shape) == ((1, 2, 3), (0, 4, 2))
-    assert default.mask.tolist() == empty.mask.tolist() == dense.mask.tolist() == [False, True, True, False]
-    assert not dense.ids[0, dense.mask].any()
+    assert default.mask.tolist() == empty.mask.tolist() == [False, True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +126,7 @@ def test_every_pair_of_a_top_8_cell_is_compared(dense):
         ids[token, layer, a] = ids[token, layer, b]
         assert rx.check(ids, layout).problems == [rx.Problem("repeated", token, token + 1, layer)]
         with pytest.raises(rx.InvalidRoutingError, match=f"position {token}, layer {layer}"):
-            rx.shard([ids], [3], layout=layout, sharding=Sharding(), layers=range(3))
+            rx.shard([ids], [3], layout=layout, sharding=Sharding())
     for bad in (32, -1, -2):
         good[2, 2, 7] = bad
         with pytest.raises(rx.InvalidRoutingError, match="position 2, layer 2"):

@@ -24,6 +24,7 @@ ADVICE = {
     "max_seq_len": "To cut the routing, pass --max-seq-len",
     "one_reply": "Save one reply on each line, or all of them in one list",
     "one_stream": "Save each request's events on their own, ending with data: [DONE]",
+    "own_choice": None,
     "prompt_len": "To say so, pass --prompt-len",
     "prompt_token_ids": "Request return_token_ids",
     "read": None,

@@ -17,6 +17,7 @@ ADVICE = {
     "max_seq_len": "To cut the routing, pass the full count and max_seq_len=",
     "one_reply": "Pass the replies one at a time, or give a stream's chunks to from_stream or read",
     "one_stream": "Pass each request's chunks on their own",
+    "own_choice": "To go on, pass on_missing='fill', and let the router choose wherever mask is false",
     "prompt_len": "To say so, pass prompt_len=, or request return_token_ids",
     "prompt_token_ids": "Pass the ids that were sent as prompt_token_ids=, or request return_token_ids",
     "read": "Pass its content, or give it to read or aread",

@@ -38,12 +38,17 @@ class Batch:
 
     Attributes:
         ids: `[T, layers, top_k]` from `pack`, or `[B, T, layers, top_k]` from `stack`.
-        mask: True for real rows. Like `missing` and `token_ids`, it is `[T]` or `[B, T]`.
+        mask: True for real rows. Like the other arrays about tokens, it is `[T]` or `[B, T]`.
         lengths: The number of tokens of each sample.
         offsets: From `pack`, the row where each sample begins, and then where the last one ends, with the padding
             that `align` adds. None from `stack`.
         missing: True where a token has no real row, unless it is its sample's last: servers send no row for that.
         token_ids: The token of each row as int32, and -1 at padding. None unless every sample was a `Sample`.
+        generated: Each token's `Sample.generated`, and false at padding. None unless every sample has it.
+        logprobs: Each token's `Sample.logprobs`, and 0 at padding. None unless every sample has them.
+        sample: For each row, the index of the sample that it came from, or -1 at padding.
+        position: For each row, its token's position in that sample, or -1 at padding.
+        layers: The model's number for each layer of `ids`, if `layers=` chose them. Otherwise None.
     """
 
     ids: NDArray[Any]
@@ -53,6 +58,11 @@ class Batch:
     _: KW_ONLY
     missing: _MissingField = _MissingField()
     token_ids: NDArray[np.int32] | None = None
+    generated: NDArray[np.bool_] | None = None
+    logprobs: NDArray[np.float32] | None = None
+    sample: NDArray[np.int32] | None = None
+    position: NDArray[np.int32] | None = None
+    layers: tuple[int, ...] | None = None
 
     def verify(self, input_ids: ArrayLike) -> None:
         """Check that each row of routing belongs to the token that the trainer has in that place.

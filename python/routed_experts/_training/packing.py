@@ -35,8 +35,8 @@ def pack(
 ) -> Batch:
     """Lay samples end to end, as `[tokens, layers, top_k]`.
 
-    A token without a real row gets filler, and so does padding. A row of -1 is not real, nor is a row of zeros when
-    `top_k` is above 1.
+    Each sample's last token gets filler unless it has a real row, and so does padding. At any other token, a row of -1
+    is missing, and so is a row of zeros when `top_k` is above 1.
 
     Args:
         samples: `Sample`s, or routing in any form that `decode` takes.
@@ -47,10 +47,10 @@ def pack(
         pad_to_multiple: Then round the number of rows up to a multiple of this.
         pad: The filler. "balanced" spreads distinct ids evenly over the experts, "zeros" is 0, "missing" is -1, and
             "repeat" copies the sample's previous real row.
-        on_missing: With "fill", a sample's routing may be None, start late or end early. `Batch.missing` marks the
-            tokens that this leaves without a row.
+        on_missing: With "fill", a sample's routing may be None, start late, end early or have missing rows. The
+            router must then choose for itself wherever `mask` is false.
         dtype: "int32", "int64", "int16" or "uint8".
-        layers: The model's layers to keep, in this order. By default, all that the samples hold.
+        layers: The model's layers to keep, in this order, and none dense. By default, all that the samples hold.
         out: A C-contiguous array of exactly the result's shape and dtype, to write into.
 
     Returns:
@@ -58,7 +58,7 @@ def pack(
 
     Raises:
         AlignmentError: A sample's rows do not match its length or the layout, or it does not fit `pad_to`.
-        MissingRoutingError: A sample has no routing.
+        MissingRoutingError: A sample has no routing, or a missing row.
         InvalidRoutingError: An id is out of range or does not fit `dtype`, or only part of a row is -1.
         RoutingError: An option is invalid, or `out` shares memory with a sample.
 
@@ -99,9 +99,9 @@ def stack(
         attention_mask: `[samples, tokens]` of true and false, or 1 and 0, as an array or a tensor. Sample i goes to the
             true cells of line i, in order. It takes the place of `pad_to` and `side`, and can describe any padding.
         pad: The filler for rows that are not real, as in `pack`.
-        on_missing: With "fill", a sample's routing may be None, start late or end early.
+        on_missing: With "fill", a sample's routing may be None, start late, end early or have missing rows.
         dtype: "int32", "int64", "int16" or "uint8".
-        layers: The model's layers to keep, in this order. By default, all that the samples hold.
+        layers: The model's layers to keep, in this order, and none dense. By default, all that the samples hold.
         out: A C-contiguous array of exactly the result's shape and dtype, to write into.
 
     Returns:
@@ -109,7 +109,7 @@ def stack(
 
     Raises:
         AlignmentError: A sample does not match its length, the layout or its line of `attention_mask`, or does not fit.
-        MissingRoutingError: A sample has no routing.
+        MissingRoutingError: A sample has no routing, or a missing row.
         InvalidRoutingError: An id is out of range or does not fit `dtype`, or only part of a row is -1.
         RoutingError: An option is invalid, or `out` shares memory with a sample.
 
@@ -161,4 +161,17 @@ def _write(
         raise RoutingError(problem, field="out", expected=shape, got=out.shape)
     check_writable(out)
     mask, missing = plan.write(out, rows)
-    return Batch(out, mask, np.array(lengths, np.int64), offsets, missing=missing, token_ids=plan.token_ids(rows))
+    sample, position = plan.origins(rows)
+    return Batch(
+        out,
+        mask,
+        np.array(lengths, np.int64),
+        offsets,
+        missing=missing,
+        token_ids=plan.token_ids(rows),
+        generated=plan.generated(rows),
+        logprobs=plan.logprobs(rows),
+        sample=sample,
+        position=position,
+        layers=plan.chosen_layers,
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -30,11 +31,15 @@ class Inputs:
             raise TypeError(f"samples must be a list, got one {type(samples).__name__}: pass [sample]")
         options = _core.Options(layout=layout)
         self.layout = layout
-        self.sources: list[_core.Source | None] = []
+        self.sources: list[_core.Source | tuple[_core.Rows, ...]] = []
         self.token_ids: list[NDArray[np.int32] | None] = []
+        self.samples: list[Sample] = []
         for index, sample in enumerate(samples):
-            routing = sample.routing if isinstance(sample, Sample) else sample
-            self.sources.append(None if routing is None else to_source(routing, f"sample {index}", options))
+            if isinstance(sample, Sample):
+                self.samples.append(sample)
+                self.sources.append(sample.routing_parts)
+            else:
+                self.sources.append(() if sample is None else to_source(sample, f"sample {index}", options))
             self.token_ids.append(sample.token_ids if isinstance(sample, Sample) else None)
         self.lengths: list[int] = self._own_lengths() if lengths is None else plain_list(lengths)
         if len(self.lengths) != len(self.sources):
@@ -70,18 +75,20 @@ class Plan:
     ) -> None:
         if on_missing not in ("raise", "fill"):
             raise RoutingError(f"on_missing must be 'raise' or 'fill', got {on_missing!r}", field="on_missing")
-        self.chosen_layers = None if layers is None else plain_list(layers)
+        chosen = None if layers is None else plain_list(layers)
+        self._inputs, self._geometry = inputs, geometry
         self._plan = _core.BatchPlan(
             geometry,
             inputs.sources,
             inputs.token_ids,
             layout=inputs.layout,
-            layers=self.chosen_layers,
+            layers=chosen,
             by_layer=by_layer,
             pad=pad,
             fill_missing=on_missing == "fill",
             dtype=dtype,
         )
+        self.chosen_layers = None if chosen is None else tuple(map(operator.index, chosen))
         self.rows, self.layers, self.top_k = geometry.rows(), self._plan.layers(), inputs.layout.top_k
         self.dtype: np.dtype[Any] = np.dtype(self._plan.dtype())
 
@@ -93,9 +100,26 @@ class Plan:
         flags = view(self._plan.write(ids), np.bool_, (2, *rows))
         return flags[0], flags[1]
 
+    def origins(self, rows: tuple[int, ...]) -> NDArray[np.int32]:
+        """The sample and the position of each row, as `[2, *rows]`."""
+        return view(self._geometry.origins(), np.int32, (2, *rows))
+
     def token_ids(self, rows: tuple[int, ...]) -> NDArray[np.int32] | None:
-        tokens = self._plan.token_ids()
-        return None if tokens is None else view(tokens, np.int32, rows)
+        return self._lay_out([sample.token_ids for sample in self._inputs.samples], np.int32, rows, padding=0xFF)
+
+    def generated(self, rows: tuple[int, ...]) -> NDArray[np.bool_] | None:
+        return self._lay_out([mask.tail for s in self._inputs.samples if (mask := s._generated)], np.bool_, rows)
+
+    def logprobs(self, rows: tuple[int, ...]) -> NDArray[np.float32] | None:
+        return self._lay_out([values.tail for s in self._inputs.samples if (values := s._logprobs)], np.float32, rows)
+
+    def _lay_out(
+        self, tails: list[NDArray[Any]], dtype: DTypeLike, rows: tuple[int, ...], padding: int = 0
+    ) -> NDArray[Any] | None:
+        """None unless every sample has values. Padding is filled with the byte `padding`."""
+        if len(tails) < len(self._inputs.lengths):
+            return None
+        return view(self._geometry.lay_out(tails, np.dtype(dtype).itemsize, padding), dtype, rows)
 
 
 def source_of(routing: Sample | Payload, field: str, options: _core.Options) -> _core.Source:

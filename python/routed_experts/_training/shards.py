@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ import numpy as np
 from .._model.errors import RoutingError
 from .._model.layout import MoeLayout
 from .._model.options import Pad
-from .plan import Inputs, OnMissing, Plan, Samples, check_writable, view
+from .plan import Inputs, OnMissing, Plan, Samples, check_writable
 from .sharding import Sharding, geometry_of
 from .verify import check_same_tokens, known_tokens, read_input_ids, wrong_shape
 
@@ -95,11 +94,13 @@ def shard(
         lengths: The number of tokens of each sample. `Sample`s know theirs.
         layout: The model's layout.
         sharding: Which tokens this rank holds.
-        layers: The model's numbers for this rank's layers, in order. By default `layout.moe_layers`. It may be empty.
+        layers: The model's numbers for this rank's layers, in order, and none dense. By default `layout.moe_layers`.
+            It may be empty.
         pad_to: Pad the packed micro-batch to this many tokens, counted over all ranks, before it is cut.
         pad_to_multiple: Then round that total up to a multiple of this.
         pad: The filler for rows that are not real, as in `pack`. Megatron needs distinct ids, as "balanced" has.
-        on_missing: With "fill", a sample's routing may be None, start late or end early.
+        on_missing: With "fill", a sample's routing may be None, start late, end early or have missing rows. The
+            router must then choose for itself wherever `mask` is false.
         dtype: "int32", "int64", "int16" or "uint8". Megatron takes the first two.
         out: Flat memory to write into, such as a pinned buffer that is reused: an array or a CPU tensor of `dtype`, or
             plain bytes. It may be larger than needed. `ids` is then a view of its beginning.
@@ -108,8 +109,8 @@ def shard(
         A `Shard`.
 
     Raises:
-        AlignmentError: A sample's rows do not match its length or the layout, or it does not fit.
-        MissingRoutingError: A sample has no routing.
+        AlignmentError: A sample's rows do not match its length or the layout, it does not fit, or a layer is dense.
+        MissingRoutingError: A sample has no routing, or a missing row. Every rank raises, whichever holds the row.
         InvalidRoutingError: In this rank's rows and layers, an id is out of range, repeated or too large for `dtype`.
         RoutingError: A size does not divide among the ranks, or `out` is too small or shares memory with a sample.
 
@@ -127,10 +128,9 @@ def shard(
     layers = layout.moe_layers if layers is None else layers
     plan = Plan(inputs, geometry, layers=layers, pad=pad, on_missing=on_missing, dtype=dtype, by_layer=True)
     rows, shape = (plan.rows,), (plan.layers, plan.rows, plan.top_k)
-    origins = view(geometry.origins(), np.int32, (2, *rows))
     ids = plan.allocate(shape) if out is None else _beginning_of(out, shape, plan.dtype)
     mask, missing = plan.write(ids, rows)
-    numbers, counts = tuple(map(operator.index, plan.chosen_layers or ())), np.array(inputs.lengths, np.int64)
+    numbers, origins, counts = plan.chosen_layers or (), plan.origins(rows), np.array(inputs.lengths, np.int64)
     return Shard(ids, numbers, origins[0], origins[1], mask, missing, plan.token_ids(rows), counts, sharding)
 
 

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString};
+use pyo3::types::{PyList, PyString, PyTuple};
 use routed_experts_core::batch::{self, BatchOptions, Order, Rank, Sample, Sharding, Side, Split, Tail, Total};
-use routed_experts_core::{Error, Filler, Storage, fail};
+use routed_experts_core::{self as core, Error, Filler, fail};
 
 use crate::analysis::{count, counts};
 use crate::args::{self, Any};
 use crate::errors::Result;
-use crate::export::OwnedBytes;
+use crate::export::{OwnedBytes, Rows};
 use crate::foreign::{Buffer, borrow};
 use crate::source::Source;
 use crate::{detach_if_large, reserve};
@@ -76,6 +76,12 @@ impl Geometry {
     fn origins(&self) -> Result<OwnedBytes> {
         Ok(OwnedBytes::new(self.0.origins()?, true))
     }
+
+    /// A value of `width` bytes for each row, from each sample's last values.
+    fn lay_out(&self, tails: &List<'_>, width: u8, padding: u8) -> Result<OwnedBytes> {
+        let tails = read_list(tails, |_, tail| borrow(tail, "values"))?;
+        Ok(OwnedBytes::new(self.0.lay_out(&tails, width.into(), padding)?, true))
+    }
 }
 
 /// A batch whose counts are checked, so that Python can allocate or check its output.
@@ -84,7 +90,7 @@ pub struct BatchPlan(batch::BatchPlan);
 
 #[pymethods]
 impl BatchPlan {
-    /// `sources` and `token_ids` have an item for each sample, which may be None.
+    /// Each sample has an item in `sources`, a `Source` or a tuple of `Rows`, and one in `token_ids`, which may be None.
     #[new]
     #[pyo3(signature = (geometry, sources, token_ids, *, layout, layers, by_layer, pad, fill_missing, dtype))]
     #[expect(clippy::too_many_arguments, reason = "one for each Python keyword")]
@@ -113,7 +119,7 @@ impl BatchPlan {
         let samples = read_list(sources, |index, source| {
             let tokens = token_ids.get_item(index)?;
             Ok(Sample {
-                source: source.cast::<Source>().ok().map(|source| source.get().0.clone()),
+                parts: read_parts(source, index)?,
                 token_ids: (!tokens.is_none()).then(|| borrow(&tokens, "token_ids")).transpose()?,
             })
         })?;
@@ -129,7 +135,7 @@ impl BatchPlan {
     }
 
     fn allocate(&self) -> Result<OwnedBytes> {
-        Ok(OwnedBytes::new(Storage::new(self.0.size())?, true))
+        Ok(OwnedBytes::new(self.0.allocate()?, true))
     }
 
     /// Fills `out`, and gives `[2, rows]` flags: which rows are real, and which are missing.
@@ -141,11 +147,20 @@ impl BatchPlan {
         };
         Ok(OwnedBytes::new(flags?, true))
     }
+}
 
-    /// The token of each row as int32, if every sample has token ids.
-    fn token_ids(&self) -> Result<Option<OwnedBytes>> {
-        Ok(self.0.token_ids()?.map(|storage| OwnedBytes::new(storage, true)))
+fn read_parts(routing: &Any<'_>, index: usize) -> Result<Vec<core::Source>> {
+    if let Ok(source) = routing.cast::<Source>() {
+        return Ok(vec![source.get().0.clone()]);
     }
+    let (given, field) = (routing.cast::<PyTuple>().map_err(PyErr::from)?, format!("sample {index}"));
+    let mut parts = Vec::new();
+    parts.try_reserve_exact(given.len()).map_err(Error::from)?;
+    for part in given {
+        reserve::check()?;
+        parts.push(part.cast::<Rows>().map_err(PyErr::from)?.get().source(&field)?);
+    }
+    Ok(parts)
 }
 
 fn total(pad_to: Option<&Any<'_>>, multiple: &Any<'_>) -> Result<Total> {

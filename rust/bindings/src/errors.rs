@@ -7,7 +7,7 @@ use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use routed_experts_core::{Error, ErrorKind, Fact};
 
 use crate::args::Any;
@@ -60,7 +60,10 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Any<'py>> {
         ErrorKind::Missing => "MissingRoutingError",
         ErrorKind::Invalid => "InvalidRoutingError",
         ErrorKind::Limit => "LimitError",
-        ErrorKind::OutOfMemory => return py.get_type::<PyMemoryError>().call0(),
+        ErrorKind::OutOfMemory if *error == Error::OUT_OF_MEMORY => return py.get_type::<PyMemoryError>().call0(),
+        ErrorKind::OutOfMemory => {
+            return py.get_type::<PyMemoryError>().call1((PyString::from_bytes(py, error.message.as_bytes())?,));
+        }
     };
     let (classes, advice) = REGISTERED.get(py).ok_or_else(|| PyRuntimeError::new_err(error.to_string()))?;
     let class = classes.bind(py).as_any().get_item(name)?;

@@ -7,13 +7,13 @@ use super::BatchPlan;
 use super::by_token::{check_fits, half_missing, invalid};
 use super::gather::Gather;
 use super::plan::Transfer;
+use crate::Result;
 use crate::arch::{Cells, Spread, Target};
 use crate::decode::read::BlockReader;
 use crate::model::columns::repeated_id;
 use crate::model::fallible::filled_vec;
 use crate::model::ids::{Id, MISSING};
 use crate::runtime::threads::{Crew, TASK_BYTES, ranges};
-use crate::{Result, Source};
 
 /// A tile has about this many ids, but at least `MIN_TILE_ROWS`, so that each layer gets many whole cache lines.
 const TILE_IDS: usize = 6 << 10;
@@ -29,8 +29,7 @@ impl BatchPlan {
         }
         // Each id is both read and written, and neither in order.
         let (top_k, crew) = (self.shape.top_k(), Crew::new(None, 2 * size_of_val(ids)));
-        let (gather, bypass_cache) =
-            (Gather::new(self.shape, &self.columns.is_moe, &self.kept)?, size_of_val(ids) >= BYPASS_CACHE_FROM);
+        let (gather, bypass_cache) = (Gather::new(self.shape, &self.kept)?, size_of_val(ids) >= BYPASS_CACHE_FROM);
         let tile_rows = (TILE_IDS / gather.width.max(self.row_ids())).max(1).next_multiple_of(MIN_TILE_ROWS);
         let tile_rows = tile_rows.min(mask.len());
         let task_rows = (2 * TASK_BYTES / (self.row_ids() * size_of::<D>())).max(1).next_multiple_of(tile_rows);
@@ -141,27 +140,6 @@ impl BatchPlan {
             }
         }
         check_fits::<D>(reader, row, column, cell)
-    }
-
-    /// Reads every column of one row, and says whether the row is real.
-    pub(super) fn read_whole_row(&self, source: &Source, row: usize, out: &mut [i16]) -> Result<bool> {
-        BlockReader::new(source, Some(&self.lenient))?.read(row * out.len(), out)?;
-        Ok(!self.columns.is_absent(out))
-    }
-
-    /// With no MoE layer to copy, the first one shows which rows are real. So every pipeline stage gets
-    /// the same mask, even one without a router.
-    fn mark_by_probing(&self, mask: &mut [u8]) -> Result<()> {
-        let gather = Gather::new(self.shape, &self.columns.is_moe, &[self.columns.first_moe])?;
-        let (mut cell, mut scratch) = (filled_vec(0, gather.width)?, Vec::new());
-        let mut whole_row = filled_vec(0, self.shape.row_ids())?;
-        for Transfer { source, rows, destination } in self.transfers(0..mask.len()) {
-            for (row, is_real) in rows.zip(&mut mask[destination..]) {
-                gather.read(source, row, &mut cell, &mut scratch)?;
-                *is_real = u8::from(!self.columns.is_blank(&cell) || self.read_whole_row(source, row, &mut whole_row)?);
-            }
-        }
-        Ok(())
     }
 }
 

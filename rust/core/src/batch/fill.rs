@@ -1,16 +1,17 @@
 //! Writes filler to the rows that are not real.
 
-use super::{BatchPlan, Order};
+use super::{BatchPlan, Order, Sample};
 use crate::decode::read::BlockReader;
 use crate::model::fallible::filled_vec;
 use crate::model::ids::Id;
-use crate::{Filler, Result, Source};
+use crate::{Filler, Result};
 
 /// How far one sample has been searched for a row to repeat.
 #[derive(Clone, Copy, Default)]
 struct Search {
-    /// The rows of the source before this one have been looked at.
+    /// The positions before this one have been looked at.
     end: usize,
+    /// The position of a real row.
     found: Option<usize>,
 }
 
@@ -64,9 +65,9 @@ impl BatchPlan {
                     continue;
                 }
                 row.fill(0);
-                if let Some(source) = self.samples.get(run.sample).and_then(|sample| sample.source.as_ref()) {
+                if let Some(sample) = self.samples.get(run.sample) {
                     let position = run.position + if run.is_padding { 0 } else { skipped };
-                    self.read_row_to_repeat::<D>(source, position, &mut searches[run.sample], &mut row)?;
+                    self.read_row_to_repeat::<D>(sample, position, &mut searches[run.sample], &mut row)?;
                 }
                 for destination in destinations {
                     for (layer, column) in self.kept.iter().enumerate() {
@@ -83,24 +84,29 @@ impl BatchPlan {
     /// only rise, so that `search` lets each row be passed over at most once.
     fn read_row_to_repeat<D: Id>(
         &self,
-        source: &Source,
+        sample: &Sample,
         position: usize,
         search: &mut Search,
         row: &mut [i16],
     ) -> Result<()> {
-        let end = position.saturating_sub(source.origin()).min(source.real_rows()).max(search.end);
-        for index in (search.end..end).rev() {
-            if self.read_whole_row(source, index, row)? {
-                search.found = Some(index);
+        let held = sample.real_positions();
+        let mut is_real = |position| match sample.row_at(position) {
+            Some((source, index)) => self.read_whole_row(source, index, row),
+            None => Ok(false),
+        };
+        let searched = search.end.max(held.start);
+        search.end = position.min(held.end).max(searched);
+        for position in (searched..search.end).rev() {
+            if is_real(position)? {
+                search.found = Some(position);
                 break;
             }
         }
-        search.end = end;
-        while search.found.is_none() && search.end < source.real_rows() {
-            search.found = self.read_whole_row(source, search.end, row)?.then_some(search.end);
+        while search.found.is_none() && search.end < held.end {
+            search.found = is_real(search.end)?.then_some(search.end);
             search.end += 1;
         }
-        let Some(index) = search.found else {
+        let Some((source, index)) = search.found.and_then(|position| sample.row_at(position)) else {
             row.fill(0);
             return Ok(());
         };

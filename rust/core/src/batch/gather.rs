@@ -5,7 +5,6 @@ use std::ops::Range;
 use crate::arch::convert;
 use crate::model::fallible::{filled_vec, try_push};
 use crate::model::ids::{Id, with_id_type};
-use crate::wire::ListRows;
 use crate::{IdType, Result, Shape, Source};
 
 /// Reading across a gap of this many ids costs less than starting another read.
@@ -19,13 +18,11 @@ pub(super) struct Gather {
     pub width: usize,
     /// Where each wanted column begins in a gathered row.
     pub starts: Vec<usize>,
-    /// The wanted cells of dense layers, within a gathered row.
-    dense: Vec<Range<usize>>,
 }
 
 impl Gather {
     /// `columns` may come in any order, and more than once.
-    pub fn new(shape: Shape, is_moe: &[bool], columns: &[usize]) -> Result<Self> {
+    pub fn new(shape: Shape, columns: &[usize]) -> Result<Self> {
         let (top_k, mut start_of) = (shape.top_k(), filled_vec(None, shape.layers())?);
         columns.iter().for_each(|&column| start_of[column] = Some(0));
         let (mut spans, mut width) = (Vec::<Range<usize>>::new(), 0);
@@ -46,11 +43,7 @@ impl Gather {
         let mut starts = Vec::new();
         starts.try_reserve_exact(columns.len())?;
         starts.extend(columns.iter().filter_map(|&column| start_of[column]));
-        let mut dense = Vec::new();
-        for (&start, _) in starts.iter().zip(columns).filter(|(_, column)| !is_moe[**column]) {
-            try_push(&mut dense, start..start + top_k)?;
-        }
-        Ok(Self { spans, width, starts, dense })
+        Ok(Self { spans, width, starts })
     }
 
     /// Fills `out` with gathered rows, from `first_row` on. The ids are not checked, but one that int16
@@ -65,9 +58,6 @@ impl Gather {
         with_id_type!(source.id_type, S => {
             let sent = &mut bytemuck::cast_slice_mut::<_, S>(scratch)[..out.len()];
             self.read_as_sent(source, first_row, sent)?;
-            if source.id_type == IdType::U16 {
-                self.clear_dense_markers(bytemuck::cast_slice_mut(sent));
-            }
             narrow(sent, out);
         });
         Ok(())
@@ -85,14 +75,6 @@ impl Gather {
 
     pub fn spans(&self) -> usize {
         self.spans.len()
-    }
-
-    /// As the block reader does, turns LMDeploy's mark for a layer without a router into zero.
-    fn clear_dense_markers(&self, rows: &mut [u16]) {
-        for cell in &self.dense {
-            let ids = rows.chunks_exact_mut(self.width).flat_map(|row| &mut row[cell.clone()]);
-            ids.filter(|id| **id == ListRows::NO_ROUTER).for_each(|id| *id = 0);
-        }
     }
 
     fn read_as_sent<S: Id>(&self, source: &Source, first_row: usize, out: &mut [S]) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::labels::no_memory;
 use crate::model::fallible::try_push;
 use crate::{Result, fail};
 
@@ -127,7 +128,7 @@ impl Geometry {
     }
 
     pub(super) fn reserve(&mut self, runs: usize) -> Result<()> {
-        Ok(self.runs.try_reserve_exact(runs)?)
+        self.runs.try_reserve_exact(runs).map_err(|_| no_memory(runs, size_of::<Run>()))
     }
 
     /// Appends these positions of a sample. Those beyond its length are padding.

@@ -1,19 +1,50 @@
 //! The small arrays that say what each row of a batch is.
 
-use super::{BatchPlan, Geometry};
-use crate::{Result, Storage, fail};
+use std::sync::Arc;
+
+use super::Geometry;
+use crate::{Error, Memory, Result, Storage, error, fail};
 
 /// What a label holds at padding.
 const PADDING: i32 = -1;
 
 impl Geometry {
+    /// Memory with this many bytes for each row, or an error that says how much was asked for.
+    pub fn allocate(&self, row_bytes: usize) -> Result<Storage> {
+        Storage::new(self.rows() * row_bytes).map_err(|_| no_memory(self.rows(), row_bytes))
+    }
+
+    /// A value of `width` bytes for each row, such as its token, and the byte `padding` at padding.
+    ///
+    /// `tails` holds the values of each sample's last tokens. The tokens before those get zeros.
+    pub fn lay_out(&self, tails: &[Arc<dyn Memory>], width: usize, padding: u8) -> Result<Storage> {
+        let fits = |(tail, &tokens): (&Arc<dyn Memory>, &usize)| tail.size() <= tokens * width;
+        if tails.len() != self.lengths().len() || !tails.iter().zip(self.lengths()).all(fits) {
+            fail!(Alignment, "expected at most one value for each token of each sample");
+        }
+        let mut storage = self.allocate(width)?;
+        for run in self.runs() {
+            let out = &mut storage.bytes_mut()[run.destination * width..][..run.rows * width];
+            if run.is_padding {
+                out.fill(padding);
+                continue;
+            }
+            let (tail, first) = (&tails[run.sample], run.position * width);
+            let tail_start = self.lengths()[run.sample] * width - tail.size();
+            let (zeros, values) = out.split_at_mut(tail_start.saturating_sub(first).min(out.len()));
+            zeros.fill(0);
+            tail.copy_to(first.saturating_sub(tail_start), values);
+        }
+        Ok(storage)
+    }
+
     /// The sample and the position of each row: int32, `[2, rows]`.
     pub fn origins(&self) -> Result<Storage> {
         let most = self.lengths().iter().copied().fold(self.lengths().len(), usize::max);
         if i32::try_from(most).is_err() {
             fail!(Limit { expected: i32::MAX, got: most }, "a shard's samples and positions must fit int32");
         }
-        let mut storage = Storage::new(2 * self.rows() * size_of::<i32>())?;
+        let mut storage = self.allocate(2 * size_of::<i32>())?;
         let (samples, positions) = as_int32(&mut storage).split_at_mut(self.rows());
         for run in self.runs() {
             let (samples, positions) = (&mut samples[run.destinations()], &mut positions[run.destinations()]);
@@ -38,34 +69,9 @@ impl Geometry {
     }
 }
 
-impl BatchPlan {
-    /// The token of each row as int32, if every sample has token ids.
-    pub fn token_ids(&self) -> Result<Option<Storage>> {
-        if self.samples.iter().any(|sample| sample.token_ids.is_none()) {
-            return Ok(None);
-        }
-        let mut storage = Storage::new(self.geometry.rows() * size_of::<i32>())?;
-        let tokens = as_int32(&mut storage);
-        for run in self.geometry.runs() {
-            let out = &mut tokens[run.destinations()];
-            match self.samples.get(run.sample).and_then(|sample| sample.token_ids.as_ref()) {
-                Some(ids) if !run.is_padding => {
-                    ids.copy_to(run.position * size_of::<i32>(), bytemuck::cast_slice_mut(out));
-                }
-                _ => out.fill(PADDING),
-            }
-        }
-        Ok(Some(storage))
-    }
-
-    /// Sets `missing` for each token that has no real row. A sample's last token is not expected to have one.
-    pub(super) fn mark_missing(&self, mask: &[u8], missing: &mut [u8]) {
-        for run in self.geometry.runs().iter().filter(|run| !run.is_padding) {
-            let before_last = self.geometry.lengths()[run.sample] - 1 - run.position;
-            let rows = run.destination..run.destination + run.rows.min(before_last);
-            missing[rows.clone()].iter_mut().zip(&mask[rows]).for_each(|(flag, is_real)| *flag = 1 - is_real);
-        }
-    }
+pub(super) fn no_memory(rows: usize, row_bytes: usize) -> Error {
+    let gibibytes = rows as f64 * row_bytes as f64 / f64::from(1 << 30);
+    error!(OutOfMemory, "no memory for a batch of {rows} tokens, padding included: it takes {gibibytes:.2} GiB")
 }
 
 fn as_int32(storage: &mut Storage) -> &mut [i32] {

@@ -9,6 +9,7 @@ mod fill;
 mod gather;
 mod geometry;
 mod labels;
+mod missing;
 mod plan;
 mod sharding;
 

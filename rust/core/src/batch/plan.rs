@@ -10,7 +10,8 @@ use crate::model::ids::Id;
 use crate::{Filler, IdType, Layout, Memory, Result, Shape, Source, Storage, fail};
 
 pub struct Sample {
-    pub source: Option<Source>,
+    /// The routing, as consecutive parts of which only the last has filler. Empty if there is none.
+    pub parts: Vec<Source>,
     /// The whole sequence, as int32.
     pub token_ids: Option<Arc<dyn Memory>>,
 }
@@ -30,7 +31,7 @@ pub struct BatchOptions {
     pub layers: Option<Vec<usize>>,
     pub order: Order,
     pub filler: Filler,
-    /// Whether a sample's routing may be absent, start late or end early.
+    /// Whether a sample's routing may be absent, start late, end early or have missing rows.
     pub fill_missing: bool,
     pub dtype: IdType,
 }
@@ -67,11 +68,11 @@ impl BatchPlan {
                 "lengths: expected one for each of the {expected} samples, got {got}"
             );
         }
-        let first = samples.iter().find_map(|sample| sample.source.as_ref());
+        let first = samples.iter().find_map(|sample| sample.parts.first());
         for (index, (sample, &tokens)) in samples.iter().zip(lengths).enumerate() {
-            if let Some((first, source)) = first.zip(sample.source.as_ref()) {
-                first.check_same_columns(source)?;
-                layout.check_shape(&source.field, source.shape)?;
+            for part in &sample.parts {
+                first.map_or(Ok(()), |first| first.check_same_columns(part))?;
+                layout.check_shape(&part.field, part.shape)?;
             }
             sample.check_counts(index, tokens, options.fill_missing)?;
         }
@@ -95,10 +96,14 @@ impl BatchPlan {
         self.geometry.rows() * self.row_ids() * self.options.dtype.width()
     }
 
+    pub fn allocate(&self) -> Result<Storage> {
+        self.geometry.allocate(self.row_ids() * self.options.dtype.width())
+    }
+
     /// Refuses an output at these addresses if a sample lies there, because writing would change it.
     pub fn check_apart_from(&self, out: Range<usize>) -> Result<()> {
-        for (index, Sample { source, token_ids }) in self.samples.iter().enumerate() {
-            for memory in source.iter().map(|source| &source.memory).chain(token_ids) {
+        for (index, Sample { parts, token_ids }) in self.samples.iter().enumerate() {
+            for memory in parts.iter().map(|part| &part.memory).chain(token_ids) {
                 let Some(start) = memory.address().map(<*const u8>::addr) else { continue };
                 if start.max(out.start) < (start + memory.size()).min(out.end) {
                     fail!(Usage { field: "out" }, "out must not share memory with a sample, but holds sample {index}");
@@ -110,7 +115,7 @@ impl BatchPlan {
 
     /// Writes every id to `out`. Gives `[2, rows]` flags: which rows are real, and which are missing.
     pub fn write(&self, out: &mut [u8]) -> Result<Storage> {
-        let mut flags = Storage::new(2 * self.geometry.rows())?;
+        let mut flags = self.geometry.allocate(2)?;
         flags.bytes_mut().fill(0);
         let (mask, missing) = flags.bytes_mut().split_at_mut(self.geometry.rows());
         match self.options.dtype {
@@ -123,6 +128,10 @@ impl BatchPlan {
             }
         }?;
         self.mark_missing(mask, missing);
+        // A shard's flags say nothing of the other ranks' rows.
+        if !self.options.fill_missing && (self.options.order == Order::ByLayer || missing.contains(&1)) {
+            self.refuse_missing_rows()?;
+        }
         Ok(flags)
     }
 
@@ -147,17 +156,40 @@ impl BatchPlan {
 
     /// What the sources hold for `rows` of the output, in order.
     pub(super) fn transfers(&self, rows: Range<usize>) -> impl Iterator<Item = Transfer<'_>> {
-        self.geometry.runs_within(rows).filter(|run| !run.is_padding).filter_map(|run: Run| {
-            let source = self.samples[run.sample].source.as_ref()?;
-            let origin = source.origin();
-            let (first, end) = (run.position.max(origin), (run.position + run.rows).min(origin + source.real_rows()));
-            let destination = run.destination + first - run.position;
-            (first < end).then(|| Transfer { source, rows: first - origin..end - origin, destination })
+        self.geometry.runs_within(rows).filter(|run| !run.is_padding).flat_map(|run: Run| {
+            let (parts, run_end) = (self.samples[run.sample].parts_from(run.position), run.position + run.rows);
+            parts.iter().take_while(move |part| part.origin() < run_end).filter_map(move |source| {
+                let origin = source.origin();
+                let (first, end) = (run.position.max(origin), run_end.min(real_end(source)));
+                let destination = run.destination + first - run.position;
+                (first < end).then(|| Transfer { source, rows: first - origin..end - origin, destination })
+            })
         })
     }
 }
 
+/// The position after the last row that is not filler.
+fn real_end(part: &Source) -> usize {
+    part.origin() + part.real_rows()
+}
+
 impl Sample {
+    /// The positions that the routing covers, filler aside.
+    pub(super) fn real_positions(&self) -> Range<usize> {
+        self.parts.first().map_or(0, Source::origin)..self.parts.last().map_or(0, real_end)
+    }
+
+    /// The part that holds a position, and the row in it.
+    pub(super) fn row_at(&self, position: usize) -> Option<(&Source, usize)> {
+        let part = self.parts_from(position).first()?;
+        Some((part, position.checked_sub(part.origin())?))
+    }
+
+    /// The parts that have rows at `position` or after it.
+    fn parts_from(&self, position: usize) -> &[Source] {
+        &self.parts[self.parts.partition_point(|part| real_end(part) <= position)..]
+    }
+
     fn check_counts(&self, index: usize, tokens: usize, fill_missing: bool) -> Result<()> {
         if let Some(held) = self.token_ids.as_ref().map(|ids| ids.size() / size_of::<i32>())
             && held != tokens
@@ -167,16 +199,20 @@ impl Sample {
                 "sample {index}: expected the length of its {held} token ids, got {tokens}"
             );
         }
-        let Some(source) = &self.source else {
+        let Some((first, last)) = self.parts.first().zip(self.parts.last()) else {
             if fill_missing {
                 return Ok(());
             }
             fail!(
-                Missing { field: &format!("sample {index}"), remedy: "fill" },
+                Missing { field: &format!("sample {index}"), remedy: "own_choice" },
                 "sample {index}: expected routing, got None"
             );
         };
-        let (field, start, rows, padding) = (&source.field, source.origin(), source.shape.rows(), source.padding);
+        let (field, start, padding) = (&first.field, first.origin(), last.padding);
+        if !self.parts.windows(2).all(|pair| real_end(&pair[0]) == pair[1].origin()) {
+            fail!(Alignment { field: field }, "{field}: the parts of its routing do not follow one another");
+        }
+        let rows = real_end(last) + padding - start;
         if start != 0 && !fill_missing {
             fail!(
                 Alignment { field: field, expected: 0, got: start },
@@ -212,6 +248,12 @@ fn kept_columns(shape: Shape, BatchOptions { layout, layers, order, .. }: &Batch
         fail!(Usage { field: "layers" }, "layers must name at least one layer");
     }
     for &layer in layers {
+        if layer < layout.layers() && !layout.is_moe(layer) {
+            fail!(
+                Alignment { field: "layers", got: layer },
+                "layers: layer {layer} is dense, so it has no routing. Choose among layout.moe_layers"
+            );
+        }
         let Some(column) = layout.column_of(shape, layer) else {
             let (held, all) = (shape.layers(), layout.layers());
             fail!(

@@ -9,7 +9,6 @@ use crate::{Layout, Result, Shape};
 /// Which columns of a row hold routing. What a dense layer's column holds means nothing.
 pub(crate) struct Columns {
     pub is_moe: Vec<bool>,
-    pub first_moe: usize,
     /// Where three ids of MoE layers lie in a row, far apart.
     pub landmarks: [usize; 3],
     top_k: usize,
@@ -28,7 +27,7 @@ impl Columns {
         let first_moe = is_moe.iter().take_while(|&&is_moe| !is_moe).count();
         let (last_moe, top_k) = (is_moe.iter().rposition(|&is_moe| is_moe).unwrap_or(0), shape.top_k());
         let landmarks = [first_moe * top_k, (first_moe + 1) * top_k - 1, (last_moe + 1) * top_k - 1];
-        Ok(Self { is_moe, first_moe, landmarks, top_k })
+        Ok(Self { is_moe, landmarks, top_k })
     }
 
     /// Each MoE column of `row`, with its ids.

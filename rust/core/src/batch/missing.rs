@@ -1,0 +1,101 @@
+//! Finds the rows that no router wrote, without reading the others in full.
+
+use std::ops::Range;
+
+use super::BatchPlan;
+use super::gather::Gather;
+use super::plan::Transfer;
+use crate::decode::read::BlockReader;
+use crate::model::fallible::filled_vec;
+use crate::runtime::threads::ranges;
+use crate::{Result, Source, fail};
+
+/// The first cells of this many rows are read in one go, so that the waits for memory overlap.
+const PROBED_ROWS: usize = 256;
+
+impl BatchPlan {
+    /// Sets `missing` for each token that has no real row. A sample's last token is not expected to have one.
+    pub(super) fn mark_missing(&self, mask: &[u8], missing: &mut [u8]) {
+        for run in self.geometry.runs().iter().filter(|run| !run.is_padding) {
+            let before_last = self.geometry.lengths()[run.sample] - 1 - run.position;
+            let rows = run.destination..run.destination + run.rows.min(before_last);
+            missing[rows.clone()].iter_mut().zip(&mask[rows]).for_each(|(flag, is_real)| *flag = 1 - is_real);
+        }
+    }
+
+    /// Looks at every row of every sample, also those that the output does not hold. So all ranks raise the
+    /// same error, and none is left waiting for another.
+    pub(super) fn refuse_missing_rows(&self) -> Result<()> {
+        let mut probe = Probe::new(self)?;
+        for (sample, &tokens) in self.samples.iter().zip(self.geometry.lengths()) {
+            for part in &sample.parts {
+                let needed = tokens.saturating_sub(1 + part.origin()).min(part.real_rows());
+                probe.visit_absent_rows(part, 0..needed, |row| {
+                    let (field, position) = (&part.field, part.origin() + row);
+                    fail!(
+                        Missing { field: field, position: position, remedy: "own_choice" },
+                        "{field}: the row at position {position} is missing: it is all -1 or all zeros"
+                    )
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets `mask` when there is no router's layer to copy. So every pipeline stage gets the same mask.
+    pub(super) fn mark_by_probing(&self, mask: &mut [u8]) -> Result<()> {
+        let mut probe = Probe::new(self)?;
+        for Transfer { source, rows, destination } in self.transfers(0..mask.len()) {
+            let mask = &mut mask[destination..][..rows.len()];
+            mask.fill(1);
+            probe.visit_absent_rows(source, rows.clone(), |row| {
+                mask[row - rows.start] = 0;
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Reads every column of one row, and says whether the row is real.
+    pub(super) fn read_whole_row(&self, source: &Source, row: usize, out: &mut [i16]) -> Result<bool> {
+        BlockReader::new(source, Some(&self.lenient))?.read(row * out.len(), out)?;
+        Ok(!self.columns.is_absent(out))
+    }
+}
+
+/// Reads one router's cell of each row, and the whole row only if that cell is blank.
+struct Probe<'a> {
+    plan: &'a BatchPlan,
+    gather: Gather,
+    cells: Vec<i16>,
+    whole_row: Vec<i16>,
+    scratch: Vec<u64>,
+}
+
+impl<'a> Probe<'a> {
+    fn new(plan: &'a BatchPlan) -> Result<Self> {
+        // The last router, because a server may leave the first layers of a model blank in every row.
+        let last_moe = plan.columns.is_moe.iter().rposition(|&is_moe| is_moe).unwrap_or(0);
+        let gather = Gather::new(plan.shape, &[last_moe])?;
+        let (cells, whole_row) = (filled_vec(0, PROBED_ROWS * gather.width)?, filled_vec(0, plan.shape.row_ids())?);
+        Ok(Self { plan, gather, cells, whole_row, scratch: Vec::new() })
+    }
+
+    fn visit_absent_rows(
+        &mut self,
+        source: &Source,
+        rows: Range<usize>,
+        mut visit: impl FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
+        for rows in ranges(rows, PROBED_ROWS) {
+            let cells = &mut self.cells[..rows.len() * self.gather.width];
+            self.gather.read(source, rows.start, cells, &mut self.scratch)?;
+            for (row, cell) in rows.zip(cells.chunks_exact(self.gather.width)) {
+                if self.plan.columns.is_blank(cell) && !self.plan.read_whole_row(source, row, &mut self.whole_row)? {
+                    visit(row)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
