@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 4], [usize; 3], u8, Option<u8>, &[u8])
     let shape = dims.map(|dim| if kind < 200 { dim % 5 } else { dim });
     let dtype = ["uint8", "uint16", "int16", "int32", "int8"][kind % 5];
     let envelope = Envelope { shape: &shape, dtype: Some(dtype), encoding: [None, Some("base64")][kind % 2] };
-    let layout = Layout::new(1, 2, 8, &[]).unwrap();
+    let layout = Layout::new(1, 2, 8, &[], &[]).unwrap();
     let nemo = [format!("nrlre1:{dtype}:{}x{}x", shape[0], shape[1]).as_bytes(), text].concat();
     for source in [
         wire::text("payload", Arc::new(text.to_vec()), Some(&layout)),

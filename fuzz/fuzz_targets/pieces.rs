@@ -44,7 +44,7 @@ fn describe(memory: Arc<dyn Memory>, options: &Options) -> String {
 libfuzzer_sys::fuzz_target!(|input: (u8, [u16; 3], &[u8])| {
     let (flags, sizes, input) = input;
     let flag = |bit: u8| flags >> bit & 1 == 1;
-    let layout = flag(0).then(|| Layout::new(3, 2, if flag(1) { 150 } else { 300 }, &[]).unwrap());
+    let layout = flag(0).then(|| Layout::new(3, 2, if flag(1) { 150 } else { 300 }, &[], &[]).unwrap());
     let options = Options { layout, dtype: if flag(2) { IdType::U8 } else { IdType::I16 }, ..Options::default() };
     let body = expand(input);
     let as_event = flag(3) && !body.iter().any(|byte| b"\r\n".contains(byte));

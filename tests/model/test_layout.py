@@ -83,7 +83,18 @@ def test_bad_configs(config, message):
 
 
 @pytest.mark.parametrize(
-    "arguments", [(0, 2, 8), (1, 9, 8), (1, 2, 40_000), (2, 2, 8, [2]), (2, 2, 8, [-1]), (1, 2, 8, [0])]
+    "arguments",
+    [
+        (0, 2, 8),
+        (1, 9, 8),
+        (1, 2, 40_000),
+        (2, 2, 8, [2]),
+        (2, 2, 8, [-1]),
+        (1, 2, 8, [0]),
+        (2, 2, 8, [], [2]),
+        (2, 2, 8, [0], [1]),
+        (3, 2, 8, [0], [0]),
+    ],
 )
 def test_bad_layouts(arguments):
     with pytest.raises(rx.RoutingError):

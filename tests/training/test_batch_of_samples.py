@@ -202,10 +202,9 @@ def test_a_dense_layer_marked_65535_reads_as_zeros():
     assert rx.diff(marked, ids, layout=DENSE_FIRST) == rx.Diff(4, 0, [0, 0, 0], None)
 
 
-@pytest.mark.parametrize("examine", [rx.check, rx.expert_load])
-def test_a_batch_is_not_one_routing(examine):
+def test_a_batch_is_not_one_routing():
     with pytest.raises(TypeError, match=r"got a Batch.*batch.ids\[batch.mask\]"):
-        examine(rx.pack([A], layout=SMALL), SMALL)
+        rx.check(rx.pack([A], layout=SMALL), SMALL)
 
 
 @given(st.integers(0, 1), st.integers(0, 6), st.sampled_from([0, -1]), st.sampled_from([[], [1], [2, 1]]))

@@ -74,6 +74,41 @@ def test_load_leaves_out_filler_missing_rows_and_dense_layers():
         rx.expert_load(one_layer([8, 1]), SMALL)
 
 
+@pytest.mark.parametrize("build", [rx.pack, rx.stack])
+def test_load_of_a_batch_and_under_a_mask(build):
+    def counted(ids):
+        return [[0] * 8] + [np.bincount(ids[:, layer].ravel(), minlength=8).tolist() for layer in (1, 2)]
+
+    samples = [rx.Sample(range(count + 1), rows(count, DENSE_FIRST, count)) for count in (30, 11)]
+    batch = build(samples, layout=DENSE_FIRST, pad="balanced")
+    chosen = np.random.default_rng(0).random(batch.mask.shape) < 0.6
+    assert rx.expert_load(batch, DENSE_FIRST).tolist() == counted(batch.ids[batch.mask])
+    assert rx.expert_load(batch, DENSE_FIRST, mask=chosen).tolist() == counted(batch.ids[batch.mask & chosen])
+    late = samples[0].routing[5:]
+    assert rx.expert_load(late, DENSE_FIRST, mask=np.arange(31) >= 20).tolist() == counted(np.asarray(late)[15:])
+    for routing in (batch, samples[0]):
+        with pytest.raises(rx.AlignmentError, match="mask"):
+            rx.expert_load(routing, DENSE_FIRST, mask=[True] * 7)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_a_column_for_each_router_with_one_dense_and_one_mtp_layer(top_k):
+    layout, shifted = MoeLayout(3, top_k, 8, [0]), rows(20, MoeLayout(3, top_k, 8))
+    shifted[4] = -1
+    assert rx.check(RoutedExperts.from_numpy(shifted, start=3), layout).problems == [Problem("not_dense", 3, 23, 0)]
+    assert rx.check(rows(20, layout), layout).ok
+    assert rx.check(shifted[:, 1:], layout).ok
+    assert rx.check(np.full_like(shifted, -1), layout).ok
+
+
+def test_stray_ids_in_a_dense_layer_are_no_fault():
+    ids = rows(20, DENSE_FIRST)
+    ids[:19, 0] = [1, 2]
+    assert rx.check(ids, DENSE_FIRST).ok
+    ids[:, 0] = [254, 255]
+    assert rx.check(ids, DENSE_FIRST).ok
+
+
 def test_diff_matches_sorting():
     layout = MoeLayout(3, 2, 3)
     a, b = rows(5000, layout), rows(5000, layout, seed=1)

@@ -30,6 +30,10 @@ def test_rates_leave_out_dense_layers(layout):
     assert 0 < found.router_rate < found.token_rate < 1
     assert (found.token_rate, found.router_rate) == (changed.any(axis=1).mean(), changed[:, 1:].mean())
     assert pickle.loads(pickle.dumps(found)).router_rate == found.router_rate
+    pairs = zip(*(np.asarray(side.routing)[:, 1:].reshape(-1, 2).tolist() for side in (a, b)), strict=True)
+    assert found.overlap == pytest.approx(np.mean([len({*ours} & {*theirs}) / 2 for ours, theirs in pairs]))
+    assert rx.diff(a, a).overlap == 1 > pickle.loads(pickle.dumps(found)).overlap == found.overlap
+    assert np.isnan(rx.Diff(*dataclasses.astuple(found)).overlap)
     assert rx.Diff(*dataclasses.astuple(found)) == found
     assert (rx.Diff(0, 0, [0], None).token_rate, rx.Diff(0, 0, [0], None).router_rate) == (0, 0)
 

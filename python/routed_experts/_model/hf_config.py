@@ -23,7 +23,7 @@ _MOST_NESTING = 3
 _MOST_LAYERS = 1 << 16
 
 
-def read_config(source: Any) -> tuple[int, int, int, list[int]]:
+def read_config(source: Any) -> tuple[int, int, int, list[int], list[int]]:
     """The arguments of `MoeLayout`."""
     config = _with_experts(Settings(_read_file(Path(source)) if isinstance(source, (str, os.PathLike)) else source))
     blocks = _hybrid_blocks(config)
@@ -32,7 +32,7 @@ def read_config(source: Any) -> tuple[int, int, int, list[int]]:
     dense = [layer for layer in range(layers) if not is_moe[layer]]
     # LongCat's routers can also pick "zero experts", which pass a token through. Their ids follow the others.
     experts = config.required(*_EXPERT_KEYS) + config.number("zero_expert_num")
-    return layers, config.required(*_TOP_K_KEYS), experts, dense
+    return layers, config.required(*_TOP_K_KEYS), experts, dense, _hash_layers(config, is_moe[:layers])
 
 
 def _read_file(path: Path) -> Any:
@@ -123,6 +123,14 @@ def _moe_flags(config: Settings, layers: int) -> list[bool]:
         and layer % period == offset
         for layer in range(layers)
     ]
+
+
+def _hash_layers(config: Settings, has_experts: list[bool]) -> list[int]:
+    """DeepSeek-V4 lists them, or counts them from its first layer."""
+    if kinds := config.listed("mlp_layer_types"):
+        return [layer for layer, kind in enumerate(kinds[: len(has_experts)]) if kind == "hash_moe"]
+    count = config.number("num_hash_layers")
+    return [layer for layer, flag in enumerate(has_experts) if flag and layer < count]
 
 
 def _listed_flags(config: Settings, key: str, layers: int) -> list[bool]:

@@ -22,6 +22,7 @@ _USUAL_DENSE_LAYERS = {
     for family in families.split()
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
+    "deepseek_v4": {"num_hash_layers": 3},
     "doge": {"is_moe": False},
     "dots3_note": {"first_k_dense_replace": 1},
     "flint": {"mlp_only_layers": [0, 1]},

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from .. import _core
+from .errors import AlignmentError
 from .hf_config import read_config
 
 
@@ -23,7 +24,9 @@ class MoeLayout(_Checked):
         layers: Every layer of the model, dense ones included.
         top_k: How many experts each router picks for a token.
         num_experts: How many experts each router picks from.
-        dense_layers: The numbers of the layers that have no router.
+        dense_layers: The numbers of the layers that have no experts.
+        hash_layers: The numbers of the layers that look their experts up by token id, as DeepSeek-V4's first ones do.
+            They need no replay, so their columns may hold real ids or zeros.
 
     Raises:
         RoutingError: A number is out of range, or no layer has a router.
@@ -37,23 +40,44 @@ class MoeLayout(_Checked):
     top_k: int
     num_experts: int
     dense_layers: tuple[int, ...]
+    hash_layers: tuple[int, ...]
 
-    def __init__(self, layers: int, top_k: int, num_experts: int, dense_layers: Iterable[int] = ()) -> None:
-        dense = tuple(dense_layers)
-        object.__setattr__(self, "_checked", _core.Layout(layers, top_k, num_experts, dense))
+    def __init__(
+        self,
+        layers: int,
+        top_k: int,
+        num_experts: int,
+        dense_layers: Iterable[int] = (),
+        hash_layers: Iterable[int] = (),
+    ) -> None:
+        dense, hashed = tuple(dense_layers), tuple(hash_layers)
+        object.__setattr__(self, "_checked", _core.Layout(layers, top_k, num_experts, dense, hashed))
         # Plain ints, whatever integer type came.
         vars(self).update(
             layers=operator.index(layers),
             top_k=operator.index(top_k),
             num_experts=operator.index(num_experts),
             dense_layers=tuple(sorted({operator.index(layer) for layer in dense})),
+            hash_layers=tuple(sorted({operator.index(layer) for layer in hashed})),
         )
 
     @property
     def moe_layers(self) -> tuple[int, ...]:
-        """The numbers of the layers that have a router, in order."""
-        dense = set(self.dense_layers)
-        return tuple(layer for layer in range(self.layers) if layer not in dense)
+        """The numbers of the layers whose router chooses its experts, in order: neither dense nor hash layers."""
+        others = {*self.dense_layers, *self.hash_layers}
+        return tuple(layer for layer in range(self.layers) if layer not in others)
+
+    def layers_of(self, columns: int) -> tuple[int, ...]:
+        """The layer in each column of routing that has this many: all, all but the dense ones, or `moe_layers`.
+
+        Raises:
+            AlignmentError: The number is none of those.
+        """
+        for layers in (range(self.layers), sorted(self.moe_layers + self.hash_layers), self.moe_layers):
+            if len(layers) == columns:
+                return tuple(layers)
+        problem = f"the layout expects {self.layers} layers, or {len(self.moe_layers)} MoE layers, got {columns}"
+        raise AlignmentError(problem, field="layers", expected=self.layers, got=columns)
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
@@ -71,9 +95,14 @@ class MoeLayout(_Checked):
         """
         return cls(*read_config(config))
 
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in vars(self).items() if value or name != "hash_layers"}
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        MoeLayout.__init__(self, self.layers, self.top_k, self.num_experts, self.dense_layers)
+        hash_layers = state.get("hash_layers", ())  # older pickles have none
+        MoeLayout.__init__(self, self.layers, self.top_k, self.num_experts, self.dense_layers, hash_layers)

@@ -12,14 +12,16 @@ from .._model.errors import InvalidRoutingError
 from .._model.layout import MoeLayout
 from .._model.payload import Payload
 from .._model.sample import Sample
+from .batch import Batch
 from .plan import source_of, view
+from .selection import flatten, wanted_rows
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from numpy.typing import ArrayLike, NDArray
 
 _PROBLEMS_IN_A_MESSAGE = 5
 # In the order of the core's `Kind`. Pickled reports hold these indices, so add only at the end.
-_KINDS = ("repeated", "out_of_range", "half_missing", "uncaptured", "stuck")
+_KINDS = ("repeated", "out_of_range", "half_missing", "uncaptured", "stuck", "not_dense")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Problem:
 
     Attributes:
         kind: "uncaptured" (a layer's ids are all zero), "repeated" (an expert is chosen twice), "out_of_range",
-            "half_missing" (-1 in part of a row), or "stuck" (the same row for many tokens).
+            "half_missing" (-1 in part of a row), "stuck" (the same row for many tokens), or "not_dense" (a dense
+            layer holds a router's ids in every row, so the columns are other layers than the layout says).
         start: The position of the first token.
         end: The position after the last token.
         layer: The model's layer number, or None if every MoE layer is affected.
@@ -101,7 +104,7 @@ class Report:
 
 
 def check(routing: Sample | Payload, layout: MoeLayout) -> Report:
-    """Find content that no router produces. Dense layers, filler and whole missing rows are not faults.
+    """Find content that no router produces. Hash layers, filler and whole missing rows are not faults.
 
     Args:
         routing: A `Sample`, or routing in any form that `decode` takes.
@@ -128,18 +131,22 @@ def check(routing: Sample | Payload, layout: MoeLayout) -> Report:
     return report
 
 
-def expert_load(routing: Sample | Payload, layout: MoeLayout) -> NDArray[np.int64]:
+def expert_load(
+    routing: Sample | Batch | Payload, layout: MoeLayout, *, mask: ArrayLike | None = None
+) -> NDArray[np.int64]:
     """Count how often each expert was chosen. Filler, dense layers, and missing or uncaptured ids count nothing.
 
     Args:
-        routing: A `Sample`, or routing in any form that `decode` takes.
+        routing: A `Sample`, a `Batch`, a `[B, T, layers, top_k]` array, or routing in any form that `decode` takes.
         layout: The model's layout.
+        mask: True for the tokens to count, such as `sample.generated`: one flag for each position from 0, or the shape
+            of a batch's `mask`.
 
     Returns:
         Counts of shape `[layers, num_experts]`.
 
     Raises:
-        AlignmentError: The routing has other layers or another `top_k` than the layout.
+        AlignmentError: The routing has other layers or another `top_k` than the layout, or `mask` another shape.
         InvalidRoutingError: An id is out of range.
         MissingRoutingError: There is no routing.
 
@@ -147,7 +154,8 @@ def expert_load(routing: Sample | Payload, layout: MoeLayout) -> NDArray[np.int6
         >>> expert_load([[[1, 2]], [[1, 3]]], MoeLayout(1, 2, 4)).tolist()
         [[0, 2, 1, 1]]
     """
-    counts = _core.expert_load(source_of(routing, "routing", _core.Options(layout=layout)), layout)
+    flat = flatten(routing, "routing", layout)
+    counts = _core.expert_load(flat.source, layout, wanted_rows(mask, flat))
     return view(counts, np.int64, (layout.layers, layout.num_experts))
 
 

@@ -37,9 +37,9 @@ pub fn check<'py>(source: &Source, layout: &Any<'py>) -> Result<Bound<'py, PyDic
 }
 
 #[pyfunction]
-pub fn expert_load(source: &Source, layout: &Any<'_>) -> Result<OwnedBytes> {
+pub fn expert_load(source: &Source, layout: &Any<'_>, wanted: Option<&[u8]>) -> Result<OwnedBytes> {
     let (py, layout) = (layout.py(), args::layout(layout)?);
-    Ok(OwnedBytes::new(detach_if_large(py, source.0.size(), || stats::expert_load(&source.0, &layout))?, true))
+    Ok(OwnedBytes::new(detach_if_large(py, source.0.size(), || stats::expert_load(&source.0, &layout, wanted))?, true))
 }
 
 /// Gives how many positions `changed`, and the ranges at which the rows of `b` could replace those of `a`.
@@ -71,6 +71,7 @@ pub fn diff<'py>(
         ("changed", count(py, found.changed)?),
         ("first_changed", found.first_changed.map_or_else(|| Ok(py.None().into_bound(py)), |first| count(py, first))?),
         ("changed_per_layer", counts(py, found.changed_per_layer)?.into_any()),
+        ("replaced", count(py, found.replaced)?),
         ("routers", count(py, found.routers)?),
     ];
     Ok(dict_of(py, fields)?)

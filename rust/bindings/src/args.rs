@@ -83,13 +83,16 @@ pub struct Layout(core::Layout);
 #[pymethods]
 impl Layout {
     #[new]
-    fn new(layers: &Any<'_>, top_k: &Any<'_>, num_experts: &Any<'_>, dense_layers: &Any<'_>) -> Result<Self> {
-        let dense = dense_layers.try_iter()?.map(|layer| setting(&layer?, "dense_layers", 0));
+    fn new(layers: &Any<'_>, top_k: &Any<'_>, num_experts: &Any<'_>, dense: &Any<'_>, hash: &Any<'_>) -> Result<Self> {
+        let numbers = |layers: &Any<'_>, name| -> Result<Vec<_>> {
+            layers.try_iter()?.map(|layer| setting(&layer?, name, 0)).collect()
+        };
         Ok(Self(core::Layout::new(
             setting(layers, "layers", 1)?,
             setting(top_k, "top_k", 1)?,
             setting(num_experts, "num_experts", 1)?,
-            &dense.collect::<Result<Vec<_>>>()?,
+            &numbers(dense, "dense_layers")?,
+            &numbers(hash, "hash_layers")?,
         )?))
     }
 }
@@ -107,7 +110,8 @@ pub fn layout(layout: &Any<'_>) -> Result<core::Layout> {
             PyTypeError::new_err(format!("layout must be a MoeLayout, got {got}. See MoeLayout.from_config"))
         })
     };
-    Ok(Layout::new(&field("layers")?, &field("top_k")?, &field("num_experts")?, &field("dense_layers")?)?.0)
+    let hash = layout.getattr("hash_layers").unwrap_or_else(|_| pyo3::types::PyTuple::empty(layout.py()).into_any());
+    Ok(Layout::new(&field("layers")?, &field("top_k")?, &field("num_experts")?, &field("dense_layers")?, &hash)?.0)
 }
 
 /// A name, or anything else that numpy takes as a dtype.

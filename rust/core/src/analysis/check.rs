@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use super::dense::routed_dense_layers;
 use super::stuck::{EqualRuns, same_row, shortest_stuck_run};
 use crate::arch::CleanCheck;
 use crate::decode::read::BlockReader;
-use crate::model::columns::{Columns, repeated_id, with_any_expert};
+use crate::model::columns::{Columns, repeated_id};
 use crate::model::fallible::{filled_vec, try_push};
 use crate::model::ids::MISSING;
 use crate::{Layout, Result, Shape, Source, Storage};
@@ -18,6 +19,7 @@ pub enum Kind {
     HalfMissing = 2,
     Uncaptured = 3,
     Stuck = 4,
+    NotDense = 5,
 }
 
 /// The kinds that one cell can have.
@@ -61,7 +63,7 @@ impl Findings {
 pub fn check(source: &Source, layout: &Layout) -> Result<Findings> {
     let checker = Checker::new(source, layout)?;
     // An id out of range is a finding here, not an error.
-    let lenient = with_any_expert(layout)?;
+    let lenient = layout.with_any_expert();
     let reader = BlockReader::new(source, Some(&lenient))?;
     let (mut all, mut equal) = (Findings::default(), EqualRuns::default());
     for (mut part, runs) in reader.map_tasks(source.real_rows(), |rows| checker.check_rows(&reader, rows))? {
@@ -73,6 +75,10 @@ pub fn check(source: &Source, layout: &Layout) -> Result<Findings> {
     merge_runs(&mut all.problems);
     for positions in equal.into_runs().filter(|run| run.len() >= checker.stuck_from) {
         try_push(&mut all.problems, Problem { kind: Kind::Stuck, positions, layer: None })?;
+    }
+    for layer in routed_dense_layers(&reader, layout, &checker.columns)? {
+        let positions = source.origin()..source.origin() + source.real_rows();
+        try_push(&mut all.problems, Problem { kind: Kind::NotDense, positions, layer: Some(layer as u32) })?;
     }
     all.problems.sort_unstable_by_key(|problem| (problem.positions.start, problem.layer, problem.kind));
     Ok(all)

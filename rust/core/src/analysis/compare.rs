@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use super::is_wanted;
 use crate::decode::read::BlockReader;
-use crate::model::columns::{Columns, with_any_expert};
+use crate::model::columns::Columns;
 use crate::model::fallible::{filled_vec, try_push};
 use crate::{Layout, Result, Source};
 
@@ -15,6 +16,8 @@ pub struct Comparison {
     pub changed: usize,
     pub first_changed: Option<usize>,
     pub changed_per_layer: Vec<usize>,
+    /// Over all compared routers, the experts that one side chose and the other did not.
+    pub replaced: usize,
     /// The layers that have a router. Without a layout, those that are not blank in every compared row.
     pub routers: usize,
     /// Positions at which only `b` has a real row.
@@ -23,7 +26,6 @@ pub struct Comparison {
     pub other_in_b: Vec<Range<usize>>,
 }
 
-/// `wanted` has a flag for each position, and leaves out those that are 0 or beyond its end.
 pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>, wanted: Option<&[u8]>) -> Result<Comparison> {
     a.check_same_columns(b)?;
     let (shape, columns) = (a.shape, Columns::new(&a.field, a.shape, layout)?);
@@ -33,7 +35,7 @@ pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>, wanted: Option<&
     let start = a.origin().max(b.origin());
     let end = (a.origin() + a.real_rows()).min(b.origin() + b.real_rows()).max(start);
 
-    let lenient = layout.filter(|_| start < end).map(with_any_expert).transpose()?;
+    let lenient = layout.filter(|_| start < end).map(Layout::with_any_expert);
     let (reader_b, row_ids) = (BlockReader::new(b, lenient.as_ref())?, shape.row_ids());
     let (mut block_b, mut always_blank) = (Vec::new(), Vec::new());
     if layout.is_none() && start < end {
@@ -50,9 +52,7 @@ pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>, wanted: Option<&
             reader_b.read((first - b.origin()) * row_ids, &mut block_b)?;
             let rows = block_a.chunks_exact(row_ids).zip(block_b.chunks_exact(row_ids));
             for (position, (row_a, row_b)) in (first..).zip(rows) {
-                if columns.is_absent(row_b)
-                    || wanted.is_some_and(|wanted| wanted.get(position).is_none_or(|&flag| flag == 0))
-                {
+                if columns.is_absent(row_b) || !is_wanted(wanted, position) {
                     continue;
                 }
                 let identical = row_a == row_b;
@@ -72,7 +72,9 @@ pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>, wanted: Option<&
                 }
                 let mut changed = false;
                 for ((column, cell_a), (_, cell_b)) in columns.cells(row_a).zip(columns.cells(row_b)) {
-                    if !same_set(cell_a, cell_b) {
+                    let replaced = replaced_experts(cell_a, cell_b);
+                    if replaced > 0 {
+                        found.replaced += replaced;
                         found.changed_per_layer[layer_of(column)] += 1;
                         changed = true;
                     }
@@ -89,8 +91,10 @@ pub fn compare(a: &Source, b: &Source, layout: Option<&Layout>, wanted: Option<&
     Ok(found)
 }
 
-fn same_set(a: &[i16], b: &[i16]) -> bool {
-    a == b || (a.iter().all(|id| b.contains(id)) && b.iter().all(|id| a.contains(id)))
+fn replaced_experts(a: &[i16], b: &[i16]) -> usize {
+    let only_in = |cell: &[i16], other: &[i16]| cell.iter().filter(|id| !other.contains(id)).count();
+    // The two counts differ only if a cell repeats an id.
+    if a == b { 0 } else { only_in(a, b).max(only_in(b, a)) }
 }
 
 fn extend(ranges: &mut Vec<Range<usize>>, position: usize) -> Result<()> {

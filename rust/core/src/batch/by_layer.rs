@@ -13,6 +13,7 @@ use crate::decode::read::BlockReader;
 use crate::model::columns::repeated_id;
 use crate::model::fallible::filled_vec;
 use crate::model::ids::{Id, MISSING};
+use crate::model::layout::LayerKind;
 use crate::runtime::threads::{Crew, TASK_BYTES, ranges};
 
 /// A tile has about this many ids, but at least `MIN_TILE_ROWS`, so that each layer gets many whole cache lines.
@@ -133,6 +134,10 @@ impl BatchPlan {
         if self.columns.is_moe[column] {
             if cell.contains(&MISSING) {
                 return Err(half_missing(reader, row, column));
+            }
+            if self.columns.is_uncaptured(cell) && self.options.layout.kind_of(self.shape, column) == LayerKind::Hash {
+                let fault = "is empty: the server did not record this hash layer. Leave it out of layers";
+                return Err(invalid(reader, row, column, "the row", fault));
             }
             if let Some(id) = repeated_id(cell) {
                 let fault = "is repeated: a router takes each expert at most once";

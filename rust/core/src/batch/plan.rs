@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Geometry, Run};
-use crate::model::columns::{Columns, with_any_expert};
+use crate::model::columns::Columns;
 use crate::model::fallible::try_push;
 use crate::model::ids::Id;
+use crate::model::layout::LayerKind;
 use crate::{Filler, IdType, Layout, Memory, Result, Shape, Source, Storage, fail};
 
 pub struct Sample {
@@ -73,14 +74,19 @@ impl BatchPlan {
             for part in &sample.parts {
                 first.map_or(Ok(()), |first| first.check_same_columns(part))?;
                 layout.check_shape(&part.field, part.shape)?;
+                part.check_not_wrapped(layout)?;
             }
             sample.check_counts(index, tokens, options.fill_missing)?;
         }
         let shape = first.map_or_else(|| layout.empty_shape(), |source| Ok(source.shape))?;
-        let (columns, kept) = (Columns::new("samples", shape, Some(layout))?, kept_columns(shape, &options)?);
+        let (mut columns, kept) = (Columns::new("samples", shape, Some(layout))?, kept_columns(shape, &options)?);
+        if options.order == Order::ByLayer {
+            // Every layer of a shard goes to a router, so a hash layer that was asked for is checked like the others.
+            kept.iter().for_each(|&column| columns.is_moe[column] = true);
+        }
         // This shows that the size of the output does not overflow.
         Shape::new(0, 1, shape.top_k())?.with_rows(geometry.rows().saturating_mul(kept.len()))?;
-        Ok(Self { lenient: with_any_expert(layout)?, geometry, samples, options, shape, columns, kept })
+        Ok(Self { lenient: layout.with_any_expert(), geometry, samples, options, shape, columns, kept })
     }
 
     pub fn layers(&self) -> usize {
@@ -248,7 +254,7 @@ fn kept_columns(shape: Shape, BatchOptions { layout, layers, order, .. }: &Batch
         fail!(Usage { field: "layers" }, "layers must name at least one layer");
     }
     for &layer in layers {
-        if layer < layout.layers() && !layout.is_moe(layer) {
+        if layout.kind(layer) == Some(LayerKind::Dense) {
             fail!(
                 Alignment { field: "layers", got: layer },
                 "layers: layer {layer} is dense, so it has no routing. Choose among layout.moe_layers"

@@ -86,6 +86,9 @@ pub fn assemble(plan: &Plan<'_>, options: &Options) -> Result<Routing> {
             "a result of shape {shape} takes {bytes} bytes, above max_bytes={max_bytes}"
         );
     }
+    if let Some(layout) = &options.layout {
+        plan.pieces.iter().filter_map(|piece| piece.source).try_for_each(|source| source.check_not_wrapped(layout))?;
+    }
     let storage = match (already_decoded(plan, options), options.dtype) {
         (Some(view), _) => view,
         (None, IdType::U8) => decode::<u8>(plan, options, bytes)?.into(),

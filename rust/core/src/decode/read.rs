@@ -100,7 +100,9 @@ impl<'a> BlockReader<'a> {
             return;
         }
         for (index, id) in (first..).zip(ids) {
-            if *id == ListRows::NO_ROUTER && !layout.is_moe(index % shape.row_ids() / shape.top_k()) {
+            if *id == ListRows::NO_ROUTER
+                && !layout.is_moe(layout.layer_of(shape, index % shape.row_ids() / shape.top_k()))
+            {
                 *id = 0;
             }
         }

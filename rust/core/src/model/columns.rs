@@ -2,11 +2,11 @@
 //!
 //! A row has a *column* for each layer. The `top_k` ids in one column of one row are a *cell*.
 
-use super::fallible::{filled_vec, try_push};
+use super::fallible::filled_vec;
 use super::ids::MISSING;
 use crate::{Layout, Result, Shape};
 
-/// Which columns of a row hold routing. What a dense layer's column holds means nothing.
+/// Which columns of a row hold routing. What a dense or hash layer's column holds is not replayed.
 pub(crate) struct Columns {
     pub is_moe: Vec<bool>,
     /// Where three ids of MoE layers lie in a row, far apart.
@@ -65,12 +65,4 @@ impl Columns {
 /// An expert that a cell holds more than once.
 pub(crate) fn repeated_id(cell: &[i16]) -> Option<i16> {
     (1..cell.len()).find(|&slot| cell[slot] != MISSING && cell[..slot].contains(&cell[slot])).map(|slot| cell[slot])
-}
-
-/// The same layers with the most experts there can be. A reader with this layout knows which layers are
-/// dense, but lets an id out of the model's range through.
-pub(crate) fn with_any_expert(layout: &Layout) -> Result<Layout> {
-    let mut dense = Vec::new();
-    (0..layout.layers()).filter(|&layer| !layout.is_moe(layer)).try_for_each(|layer| try_push(&mut dense, layer))?;
-    Layout::new(layout.layers(), layout.top_k(), i16::MAX as usize + 1, &dense)
 }

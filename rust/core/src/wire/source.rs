@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::wire::base64::Text;
 use crate::wire::decoded::Decoded;
-use crate::{IdType, Memory, Result, Shape, fail};
+use crate::{IdType, Layout, Memory, Result, Shape, fail};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -129,6 +129,15 @@ impl Source {
             );
         }
         Ok(())
+    }
+
+    /// Refuses ids that were cast to a type too narrow for the layout's experts.
+    pub(crate) fn check_not_wrapped(&self, layout: &Layout) -> Result<()> {
+        if self.id_type != IdType::U8 {
+            return Ok(());
+        }
+        let real = self.shape.with_rows(self.real_rows())?;
+        layout.check_bytes_not_wrapped(&self.field, real, |row, out| self.read_bytes(row * out.len(), out))
     }
 
     /// Fills `out` from byte `offset` of the ids.
