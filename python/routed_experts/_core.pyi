@@ -143,6 +143,7 @@ class Geometry:
         lengths: list[int],
         sharding: tuple[int, int, int, int, bool, int, bool],
         width: int | None,
+        offsets: list[int] | None,
         pad_to: int | None,
         multiple: int,
     ) -> Geometry: ...

@@ -138,3 +138,32 @@ def test_verify_takes_tokens_as_the_model_does():
             shard.verify(wrong)
     with pytest.raises(rx.RoutingError, match="no token ids"):
         rx.shard([rows(3)], [3], layout=SMALL, sharding=Sharding()).verify([1, 2, 3])
+
+
+@given(worlds().filter(lambda world: world[1].width is None))
+def test_a_trainers_offsets_stand_for_its_padding(world):
+    lengths, first, multiple = world
+    offsets = [0, *itertools.accumulate(length + -length % first.align for length in lengths)]
+    total = offsets[-1] + -offsets[-1] % multiple
+    offsets = [*offsets[:-1], total] if first.tail == "last" and lengths else [*offsets, total]
+    for rank in all_ranks(first):
+        unpadded = Sharding(rank.cp, rank.sp, rank.split)
+        shard = rx.shard(make_samples(lengths), layout=DENSE_FIRST, sharding=unpadded, offsets=np.array(offsets))
+        assert origins(shard) == cut_lists(lengths, rank, multiple)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"offsets": [0, 8]}, "each of the 2 samples, got 1"),
+        ({"offsets": [0, 4, 12]}, "sample 0 has 5 tokens, but .* room for 4"),
+        ({"offsets": [0, 6, 12]}, "multiple of 4, got 6"),
+        ({"offsets": [0, 12, 8]}, "never fall"),
+        ({"offsets": [4, 12, 16]}, "begin at 0"),
+        ({"offsets": []}, "begin at 0"),
+        ({"offsets": [0, 8, 12], "pad_to": 16}, "cannot go with"),
+    ],
+)
+def test_offsets_that_do_not_fit(options, message):
+    with pytest.raises(rx.RoutingError, match=message):
+        rx.shard(make_samples([5, 3]), layout=DENSE_FIRST, sharding=Sharding(cp=(0, 2)), **options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -61,14 +62,20 @@ class Sharding:
             raise RoutingError("align must be at least 1, got 0", field="align", got=0)
 
 
-def geometry_of(sharding: Sharding, lengths: list[int], pad_to: int | None, pad_to_multiple: int) -> _core.Geometry:
+def geometry_of(
+    sharding: Sharding, lengths: list[int], offsets: Iterable[int] | None, pad_to: int | None, pad_to_multiple: int
+) -> _core.Geometry:
     if not isinstance(sharding, Sharding):
         raise TypeError(f"sharding must be a Sharding, got {type(sharding).__name__}")
     if sharding.width is not None and (pad_to is not None or pad_to_multiple != 1):
         problem = "pad_to and pad_to_multiple are for packed samples: with a width, every sample is padded to that"
         raise RoutingError(problem, field="width")
+    if offsets is not None and (sharding.width is not None or pad_to is not None or pad_to_multiple != 1):
+        problem = "offsets say where all padding lies, so they cannot go with width, pad_to or pad_to_multiple"
+        raise RoutingError(problem, field="offsets")
+    bounds = None if offsets is None else plain_list(offsets)
     settings = (*sharding.cp, *sharding.sp, sharding.split == "zigzag", sharding.align, sharding.tail == "last")
-    return _core.Geometry.sharded(lengths, settings, sharding.width, pad_to, pad_to_multiple)
+    return _core.Geometry.sharded(lengths, settings, sharding.width, bounds, pad_to, pad_to_multiple)
 
 
 def _count(value: Any, name: str) -> int:

@@ -80,6 +80,7 @@ def shard(
     layout: MoeLayout,
     sharding: Sharding,
     layers: Iterable[int] | None = None,
+    offsets: Iterable[int] | None = None,
     pad_to: int | None = None,
     pad_to_multiple: int = 1,
     pad: Pad = "balanced",
@@ -96,6 +97,8 @@ def shard(
         sharding: Which tokens this rank holds.
         layers: The model's numbers for this rank's layers, in order, and none dense. By default `layout.moe_layers`.
             It may be empty.
+        offsets: Where the trainer put each packed sample before any cut, and where the last ends: Megatron's
+            `cu_seqlens_q_padded`. Further entries bound padding. They take the place of `align`, `tail` and `pad_to`.
         pad_to: Pad the packed micro-batch to this many tokens, counted over all ranks, before it is cut.
         pad_to_multiple: Then round that total up to a multiple of this.
         pad: The filler for rows that are not real, as in `pack`. Megatron needs distinct ids, as "balanced" has.
@@ -122,7 +125,7 @@ def shard(
         [[3, 4], [5, 6]]
     """
     inputs = Inputs(samples, lengths, layout)
-    geometry = geometry_of(sharding, inputs.lengths, pad_to, pad_to_multiple)
+    geometry = geometry_of(sharding, inputs.lengths, offsets, pad_to, pad_to_multiple)
     if layers is None and not isinstance(layout, MoeLayout):
         raise TypeError(f"layout must be a MoeLayout, got {type(layout).__name__}. See MoeLayout.from_config")
     layers = layout.moe_layers if layers is None else layers

@@ -47,6 +47,7 @@ impl Geometry {
         lengths: &List<'_>,
         sharding: (usize, usize, usize, usize, bool, usize, bool),
         width: Option<usize>,
+        offsets: Option<&List<'_>>,
         pad_to: Option<&Any<'_>>,
         multiple: &Any<'_>,
     ) -> Result<Self> {
@@ -57,9 +58,12 @@ impl Geometry {
             split: if is_zigzag { Split::Zigzag } else { Split::Contiguous },
         };
         let (lengths, tail) = (read_lengths(lengths)?, if tail_is_last { Tail::Last } else { Tail::Own });
-        let geometry = match width {
-            Some(width) => sharding.stacked(lengths, width)?,
-            None => sharding.packed(lengths, align, total(pad_to, multiple)?, tail)?,
+        let geometry = match (width, offsets) {
+            (Some(width), _) => sharding.stacked(lengths, width)?,
+            (None, Some(offsets)) => {
+                sharding.placed(lengths, &read_list(offsets, |_, offset| args::count(offset, "each of offsets"))?)?
+            }
+            (None, None) => sharding.packed(lengths, align, total(pad_to, multiple)?, tail)?,
         };
         Ok(Self(geometry.into()))
     }

@@ -88,6 +88,39 @@ impl Sharding {
     /// This rank's rows of samples that lie end to end (THD).
     pub fn packed(self, lengths: Vec<usize>, align: usize, total: Total, tail: Tail) -> Result<Geometry> {
         let (offsets, rows) = packed_offsets(&lengths, align, total)?;
+        if self.split == Split::Zigzag {
+            self.cp.zigzag(align, "align")?;
+        }
+        self.cut_packed(lengths, &offsets, rows, tail)
+    }
+
+    /// The same for samples that the trainer has placed: sample i and its padding lie from `offsets[i]` to
+    /// `offsets[i + 1]`. Any further offsets bound padding.
+    pub fn placed(self, lengths: Vec<usize>, offsets: &[usize]) -> Result<Geometry> {
+        let (samples, segments) = (lengths.len(), offsets.len().saturating_sub(1));
+        if offsets.first() != Some(&0) || !offsets.is_sorted() {
+            fail!(Usage { field: "offsets" }, "offsets must begin at 0 and never fall");
+        }
+        if segments < samples {
+            fail!(
+                Alignment { field: "offsets", expected: samples, got: segments },
+                "expected a packed sequence for each of the {samples} samples, got {segments}"
+            );
+        }
+        for (sample, (&tokens, bounds)) in lengths.iter().zip(offsets.windows(2)).enumerate() {
+            let room = bounds[1] - bounds[0];
+            if tokens > room {
+                fail!(
+                    Alignment { field: &format!("sample {sample}"), expected: room, got: tokens },
+                    "sample {sample} has {tokens} tokens, but its packed sequence has room for {room}"
+                );
+            }
+        }
+        self.cut_packed(lengths, &offsets[..=samples], within_limit(offsets[segments])?, Tail::Own)
+    }
+
+    /// `offsets` bound the padded samples, and more padding follows them up to `rows`.
+    fn cut_packed(self, lengths: Vec<usize>, offsets: &[usize], rows: usize, tail: Tail) -> Result<Geometry> {
         let (last, extra) = (lengths.len().saturating_sub(1), rows - offsets[lengths.len()]);
         let padded = offsets.windows(2).map(|bounds| bounds[1] - bounds[0]).enumerate();
         let beyond_last = |rows: usize| {
@@ -100,11 +133,11 @@ impl Sharding {
             pieces.extend(padded.map(|(sample, rows)| (sample, 0..rows)).chain([beyond_last(extra)]));
             pieces = cut(&pieces, self.cp.block(rows, "the padded total")?)?;
         } else {
-            self.cp.zigzag(align, "align")?;
             let in_last = if tail == Tail::Last && !lengths.is_empty() { extra } else { 0 };
             for (sample, rows) in padded {
                 let rows = if sample == last { rows + in_last } else { rows };
-                pieces.extend(self.cp.zigzag(rows, "the padded last sample")?.map(|chunk| (sample, chunk)));
+                let what = if sample == last { "the padded last sample" } else { "each padded sample" };
+                pieces.extend(self.cp.zigzag(rows, what)?.map(|chunk| (sample, chunk)));
             }
             pieces.push(beyond_last(self.cp.block(extra - in_last, "the padding at the end")?.len()));
         }
