@@ -44,6 +44,7 @@ from ._training import (
     expert_load,
     pack,
     shard,
+    share_prefixes,
     stack,
 )
 
@@ -84,6 +85,7 @@ __all__ = [
     "release_memory",
     "save",
     "shard",
+    "share_prefixes",
     "slice_routed_experts",
     "stack",
 ]

@@ -48,11 +48,21 @@ def cut(parts: Parts, end: int) -> Parts:
     return tuple(between(part, part.start, end) for part in parts if part.start < end)
 
 
+def is_most(part: int, whole: int) -> bool:
+    return 8 * part >= 7 * whole
+
+
+def fills_its_memory(rows: RoutedExperts) -> bool:
+    """Whether holding `rows` keeps little else alive, in memory that is ours or cannot change."""
+    owner = rows.data.obj
+    return isinstance(owner, (_core.OwnedBytes, bytes)) and is_most(rows.nbytes, memoryview(owner).nbytes)
+
+
 def joined(parts: Sequence[RoutedExperts]) -> RoutedExperts:
     """A copy of consecutive parts, as one."""
     first, last = parts[0], parts[-1]
     # Filler is copied like any other row, and marked again afterwards.
-    sources = [rows_source(unmarked(part) if part.padding else part) for part in parts]
+    sources = [rows_source(moved(part, part.start, 0) if part.padding else part) for part in parts]
     data, shape, *_ = _core.join(sources, end_of(last) - first.start, storing_as(first.dtype))
     return wrap((data, shape, first.dtype, first.start, last.padding))
 
@@ -72,6 +82,6 @@ def are_shareable(parts: Sequence[RoutedExperts]) -> bool:
     return any(hasattr(part, "_views") for part in parts)
 
 
-def unmarked(rows: RoutedExperts) -> RoutedExperts:
-    """A new view of `rows`, in which filler counts as a row like any other."""
-    return wrap((rows.data, rows.shape, rows.dtype, rows.start, 0))
+def moved(rows: RoutedExperts, start: int, padding: int) -> RoutedExperts:
+    """The same memory, with another start or another count of filler rows."""
+    return wrap((rows.data, rows.shape, rows.dtype, start, padding))

@@ -42,6 +42,9 @@ class TokenValues:
             self._whole = np.frombuffer(data, self.tail.dtype)
         return self._whole
 
+    def copy(self) -> TokenValues:
+        return TokenValues(self.length, frozen(self.tail))
+
     def cut(self, end: int) -> TokenValues:
         """The first `end` values."""
         return TokenValues(end, self.tail[: max(0, end - self.zeros)])

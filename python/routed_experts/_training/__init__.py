@@ -4,6 +4,7 @@ from .batch import Batch
 from .checks import Problem, Report, check, expert_load
 from .differences import Diff, diff
 from .packing import pack, stack
+from .prefixes import share_prefixes
 from .sharding import Sharding
 from .shards import Shard, shard
 from .trajectory import Trajectory
@@ -21,5 +22,6 @@ __all__ = [
     "expert_load",
     "pack",
     "shard",
+    "share_prefixes",
     "stack",
 ]

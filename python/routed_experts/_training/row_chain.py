@@ -4,50 +4,34 @@ from __future__ import annotations
 
 import numpy as np
 
+from .._model.parts import between, end_of, shareable
 from .._model.routing import RoutedExperts
-
-
-def end_of(rows: RoutedExperts) -> int:
-    return rows.start + len(rows)
-
-
-def between(rows: RoutedExperts, start: int, end: int) -> RoutedExperts:
-    """A view of the rows for these positions."""
-    return rows[start - rows.start : end - rows.start]
 
 
 class RowChain:
     """Consecutive rows from position 0 on: the `last` segment, and the chain `before` it.
 
-    A chain never changes. Growing or cutting one makes a single new link, so a fork costs the same however many turns
-    came before it. `RowChain()` is empty.
+    A chain never changes. Growing or cutting one makes a single new link, so forks need no lists of their own.
+    `RowChain()` is empty.
     """
 
-    __slots__ = ("before", "depth", "end", "far_before", "last")
+    __slots__ = ("before", "end", "last")
     last: RoutedExperts
     before: RowChain
-    far_before: RowChain
 
     def __init__(self) -> None:
-        self.end = self.depth = 0
+        self.end = 0
 
     def with_segment(self, segment: RoutedExperts) -> RowChain:
         """This chain and then `segment`, which starts at its end and has no filler."""
         chain = RowChain()
-        chain.last, chain.before, chain.end, chain.depth = segment, self, end_of(segment), self.depth + 1
-        # Two shortcuts of equal length merge into one, so shortcuts span 1, 3, 7, 15... links. Any link is then
-        # reached in a logarithmic number of steps.
-        chain.far_before = self
-        if self.depth and (far := self.far_before).depth and self.depth - far.depth == far.depth - far.far_before.depth:
-            chain.far_before = far.far_before
+        chain.last, chain.before, chain.end = shareable(segment), self, end_of(segment)
         return chain
 
     def cut(self, end: int) -> RowChain:
         """The rows below position `end`."""
-        chain = self
-        while chain.depth and chain.before.end >= end:
-            chain = chain.far_before if chain.far_before.end >= end else chain.before
-        return chain if chain.end <= end else chain.before.with_segment(between(chain.last, chain.before.end, end))
+        chain, segments = self.split(end)
+        return chain.with_segment(between(segments[0], chain.end, end)) if segments and chain.end < end else chain
 
     def split(self, position: int) -> tuple[RowChain, list[RoutedExperts]]:
         """The chain of the segments that end by `position`, and the other segments in order."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from .. import _core
 from .._model.errors import AlignmentError
+from .._model.parts import between, end_of, fills_its_memory, is_most, joined
 from .._model.payload import rows_source
 from .._model.routing import RoutedExperts, wrap
-from .row_chain import RowChain, between, end_of
+from .row_chain import RowChain
 
 # Comparing a segment has a fixed cost. When a turn overlaps many small ones, they are joined first.
 _MANY_SEGMENTS = 16
@@ -40,7 +41,7 @@ def _overlay(held: RowChain, turn: RoutedExperts, options: _core.Options, turn_w
     count, size = len(segments), sum(segment.nbytes for segment in segments)
     is_new = count > _MANY_SEGMENTS and size < count * _SMALL_SEGMENT_BYTES
     if is_new:
-        segments = [_joined(segments)]
+        segments = [joined(segments)]
     changed = 0
     for segment in segments:
         found = _core.compare(rows_source(segment), rows_source(turn), options)
@@ -63,14 +64,7 @@ def _patched(
         position = end
     parts.append(between(segment, position, end_of(segment)))
     # A change near the end of a long segment need not copy all of it.
-    return [parts[0], _joined(parts[1:])] if _is_most(parts[0].nbytes, segment.nbytes) else [_joined(parts)]
-
-
-def _joined(parts: list[RoutedExperts]) -> RoutedExperts:
-    """Consecutive parts as one. They have the same dtype, and their ids were checked before."""
-    first = parts[0]
-    shape = (end_of(parts[-1]) - first.start, *first.shape[1:])
-    return wrap((b"".join(part.data for part in parts), shape, first.dtype, first.start, 0))
+    return [parts[0], joined(parts[1:])] if is_most(parts[0].nbytes, segment.nbytes) else [joined(parts)]
 
 
 def _checked_copy(rows: RoutedExperts, options: _core.Options) -> RoutedExperts:
@@ -79,14 +73,8 @@ def _checked_copy(rows: RoutedExperts, options: _core.Options) -> RoutedExperts:
 
 def _worth_keeping(rows: RoutedExperts, options: _core.Options, check_ids: bool) -> RoutedExperts:
     """`rows` themselves if they are most of their memory, and else a copy that lets go of the rest."""
-    owner = rows.data.obj
-    is_shareable = isinstance(owner, (_core.OwnedBytes, bytes)) and _is_most(rows.nbytes, memoryview(owner).nbytes)
-    if not is_shareable or rows.dtype != options.dtype:
+    if not fills_its_memory(rows) or rows.dtype != options.dtype:
         return _checked_copy(rows, options)
     if check_ids:
         _core.check_ids(rows_source(rows), options)
     return rows
-
-
-def _is_most(part: int, whole: int) -> bool:
-    return 8 * part >= 7 * whole

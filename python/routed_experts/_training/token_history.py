@@ -88,6 +88,16 @@ class TokenHistory:
                 return start + same
         return min(self._length, len(ids))
 
+    def agreement_from(self, start: int, ids: NDArray[Any]) -> int:
+        """As `common_prefix`, for `ids` that are known to agree below `start`."""
+        for run in self._runs:
+            if held := len(tail := run.ids[start - run.start :]):
+                same = common_prefix(tail, ids[start:])
+                start += same
+                if same < held:
+                    break
+        return start
+
     def check_continued_by(self, ids: NDArray[Any]) -> None:
         position = self.common_prefix(ids)
         if position < min(self._length, len(ids)):

@@ -5,25 +5,28 @@ from __future__ import annotations
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
+import numpy as np
+
 from .. import _core
 from .._model.errors import AlignmentError, MissingRoutingError, RoutingError
 from .._model.layout import MoeLayout
 from .._model.options import Options
+from .._model.parts import Parts, for_pickle, moved
 from .._model.payload import Payload, rows_source
 from .._model.routing import RoutedExperts, check_pickle_version, wrap
-from .._model.sample import Sample
+from .._model.sample import Sample, adopt
 from .._model.token_ids import frozen_token_ids
 from .row_chain import RowChain
 from .stitch import stitch
 from .token_history import TokenHistory, as_token_ids
 from .turn import place, sample_tokens
+from .turn_values import TurnValues
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-# Version 1 held the token ids of the rows only. Version 2 holds the whole sequence.
-_PICKLE_VERSION = 2
+# Version 1 held the token ids of the rows only. Version 2 held the whole sequence, but no mask, logprobs or extra.
+_PICKLE_VERSION = 3
 
 
 class Trajectory:
@@ -59,6 +62,7 @@ class Trajectory:
         self._columns: RoutedExperts | None = None
         # As far as `add` was told. Tokens past the rows are not binding: no row depends on them yet.
         self._tokens = TokenHistory()
+        self._values = TurnValues()
         self._changed_rows = 0
 
     def __len__(self) -> int:
@@ -135,9 +139,9 @@ class Trajectory:
                 rows do not fit its tokens, or the layers and top_k of the earlier turns.
             InvalidRoutingError: A row that would be kept has an id out of range.
         """
-        if isinstance(routing, Sample):
-            token_ids = sample_tokens(routing, token_ids)
-            routing = routing.routing
+        sample = routing if isinstance(routing, Sample) else None
+        if sample is not None:
+            token_ids = sample_tokens(sample, token_ids)
         elif routing is None:
             return
         ids = None if token_ids is None else as_token_ids(token_ids)
@@ -145,20 +149,21 @@ class Trajectory:
         if ids is not None:
             binding.check_continued_by(ids)
         rows, columns, changed = self._rows, self._columns, 0
-        if routing is not None:
-            turn = place(routing, start, None if ids is None else len(ids), self._options)
+        for index, part in enumerate([routing] if sample is None else sample.routing_parts):
+            turn = place(part, None if index else start, None if ids is None else len(ids), self._options)
             columns = turn[:0].copy() if columns is None else columns
             if self._columns is None or turn.shape[1:] != columns.shape[1:]:
                 # There are no rows to compare, so this only checks layers and top_k.
                 _core.compare(rows_source(columns, "the trajectory"), rows_source(turn), self._options)
             turn_wins, check_ids = self._overlap == "last", self._layout is not None
-            rows, changed = stitch(rows, turn, self._options, turn_wins=turn_wins, check_ids=check_ids)
+            rows, differing = stitch(rows, turn, self._options, turn_wins=turn_wins, check_ids=check_ids)
+            changed += differing
 
+        tokens = binding if rows.end > len(self) else self._tokens
         if ids is not None and len(ids) > len(binding):
-            self._tokens = binding.extended_to(ids)
-        elif rows.end > len(self):
-            self._tokens = binding
-        self._rows, self._columns = rows, columns
+            tokens = binding.extended_to(ids)
+        self._values = self._values.with_turn(sample, tokens, len(binding))
+        self._rows, self._columns, self._tokens = rows, columns, tokens
         self._changed_rows += changed
 
     def fork(self, at: int | None = None) -> Self:
@@ -169,12 +174,16 @@ class Trajectory:
         """
         branch = type(self)(self._layout, self._options.dtype, self._overlap)
         branch._rows, branch._columns, branch._tokens = self._rows, self._columns, self._tokens
+        branch._values = self._values
         if at is not None:
             end = _core.count(at, "at")
             if end > len(self):
                 problem = f"at must be at most the {len(self)} rows held, got {end}"
                 raise AlignmentError(problem, field="at", expected=len(self), got=end)
             branch._rows, branch._tokens = self._rows.cut(end), self._tokens.cut(end)
+            # A fork after the last row drops the last token, but remembers that it was generated, in case it returns.
+            if end < len(self):
+                branch._values = self._values.cut(end)
         return branch
 
     def sample(self, **options: Unpack[Options]) -> Sample:
@@ -184,7 +193,9 @@ class Trajectory:
             **options: As for `finish`. `max_seq_len` cuts the tokens too.
 
         Returns:
-            `token_ids` with one row each. Its routing is None if no turn had any, unless `on_missing` is "fill".
+            `token_ids` with one row each. Its routing is None if no turn had any, unless `on_missing` is "fill". It
+            shares its rows with the trajectory and its forks. `generated` and `logprobs` are those of all turns
+            together, or None if a turn had none. In `extra`, a later turn's value wins.
 
         Raises:
             AlignmentError: Rows were added without their tokens, or tokens without their rows.
@@ -194,10 +205,27 @@ class Trajectory:
             raise self._tokens_unknown()
         if not self._tokens and self._columns is None:
             raise MissingRoutingError("the trajectory is empty: add a Sample first")
-        _core.Options(**options)
-        ids = self._tokens.to_numpy()
-        has_rows = self._columns is not None or options.get("on_missing") == "fill"
-        return Sample(ids[: options.get("max_seq_len")], self.finish(len(ids), **options) if has_rows else None)
+        merged = self._merged(options)
+        _core.Options(**merged)
+        ids, parts = self.token_ids, Parts()
+        if self._columns is not None or options.get("on_missing") == "fill":
+            parts = self._parts(len(ids), merged)
+        sample = self._values.applied_to(adopt(ids, None)._replace(routing_parts=parts))
+        return sample[: options.get("max_seq_len")]
+
+    def _parts(self, tokens: int, options: Options) -> Parts:
+        """The rows held, as they are if the options allow it, and then the missing rows and the filler."""
+        segments, checked = self._rows.segments(), _core.Options(**options)
+        is_short = tokens > len(self) + 1 and options.get("on_missing") != "fill"
+        if not segments or is_short or checked.dtype != self._options.dtype or "max_bytes" in options:
+            return (self.finish(tokens, **options),)
+        if options["layout"] != self._layout:
+            for segment in segments:
+                _core.check_ids(rows_source(segment), checked)
+        # The ending is made after the last row, which `pad="repeat"` copies.
+        uncut: Options = {**options, "max_seq_len": None}
+        ending = wrap(_core.join([rows_source(segments[-1][-1:])], tokens - len(self) + 1, _core.Options(**uncut)))[1:]
+        return (*segments, moved(ending, len(self), ending.padding)) if len(ending) else tuple(segments)
 
     def finish(self, num_tokens: int, **options: Unpack[Options]) -> RoutedExperts:
         """The routing alone: one row for each token, with filler for the last if no turn supplied it.
@@ -210,9 +238,12 @@ class Trajectory:
             AlignmentError: `num_tokens` does not fit the rows.
             MissingRoutingError: No routing was added.
         """
-        merged: Options = {"layout": self._layout, "dtype": self._options.dtype, **options}
         segments = self._rows.segments() or ([] if self._columns is None else [self._columns])
-        return wrap(_core.join([rows_source(segment) for segment in segments], num_tokens, _core.Options(**merged)))
+        checked = _core.Options(**self._merged(options))
+        return wrap(_core.join([rows_source(segment) for segment in segments], num_tokens, checked))
+
+    def _merged(self, options: Options) -> Options:
+        return {"layout": self._layout, "dtype": self._options.dtype, **options}
 
     def _tokens_unknown(self) -> AlignmentError:
         known = len(self._tokens)
@@ -221,12 +252,17 @@ class Trajectory:
 
     def __getstate__(self) -> tuple[Any, ...]:
         settings, token_ids = (self._layout, self._options.dtype, self._overlap), self._tokens.to_numpy().tolist()
-        return _PICKLE_VERSION, settings, self._columns, self._rows.segments(), token_ids, self._changed_rows
+        segments, values = for_pickle(self._rows.segments()), self._values.to_plain(len(token_ids))
+        return _PICKLE_VERSION, settings, self._columns, segments, token_ids, self._changed_rows, values
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_pickle_version(state[0], _PICKLE_VERSION)
-        _, settings, columns, segments, token_ids, changed_rows = state
+        _, settings, columns, segments, token_ids, changed_rows = state[:6]
         Trajectory.__init__(self, *settings)
         for segment in (columns, *segments):
             Trajectory.add(self, segment)
         self._tokens, self._changed_rows = TokenHistory().extended_to(as_token_ids(token_ids)), changed_rows
+        if state[0] >= 3:
+            self._values = TurnValues.from_plain(self._tokens, *state[6])
+        elif token_ids:
+            self._values = TurnValues().with_turn(None, self._tokens, 0)

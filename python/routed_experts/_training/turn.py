@@ -8,11 +8,11 @@ from .. import _core
 from .._model.errors import AlignmentError
 from .._model.fields import fields_of
 from .._model.options import DEFAULTS
+from .._model.parts import end_of, moved
 from .._model.payload import Payload, to_source
 from .._model.routing import RoutedExperts, wrap
 from .._model.sample import Sample
 from .._model.token_ids import common_prefix, flat_integers
-from .row_chain import end_of
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -53,7 +53,7 @@ def _moved(rows: RoutedExperts, start: int, states_start: bool) -> RoutedExperts
             expected=rows.start,
             got=start,
         )
-    return wrap((rows.data, rows.shape, rows.dtype, start, rows.padding))
+    return moved(rows, start, rows.padding)
 
 
 def _check_is_whole(rows: RoutedExperts, tokens: int) -> None:
