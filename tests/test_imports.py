@@ -11,7 +11,7 @@ import routed_experts
 
 PACKAGE = Path(routed_experts.__file__).parent
 LAYERS = ["_core", "_model", "_replies", "_training", "_files"]
-FRONT_ENDS = ["verifiers", "torch", "_cli"]
+FRONT_ENDS = ["verifiers", "_replay", "torch", "_cli"]
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -46,7 +46,7 @@ def test_each_folder_imports_only_what_it_may():
         if own in LAYERS:
             assert used <= set(LAYERS[: LAYERS.index(own) + 1]), module
         elif own in FRONT_ENDS:
-            assert used <= {*public, own, "verifiers"}, module
+            assert used <= {*public, own, "verifiers", "_replay"}, module
 
 
 def test_importing_loads_no_extra():

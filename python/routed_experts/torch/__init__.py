@@ -1,17 +1,9 @@
 """Replay recorded routing in a transformers model. Needs torch, which the `torch` extra installs."""
 
-try:
-    import torch  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "routed_experts.torch needs torch: install routed-experts with its `torch` extra", name=error.name
-    ) from error
-
-from ._capture import Capture
-from ._probe import UnsupportedModelError
+from .._replay import Capture, ForeignRoutingWarning, UnsupportedModelError
 from ._replay import RouterReplay
 
-__all__ = ["Capture", "RouterReplay", "UnsupportedModelError"]
+__all__ = ["Capture", "ForeignRoutingWarning", "RouterReplay", "UnsupportedModelError"]
 
-for _class in (Capture, RouterReplay, UnsupportedModelError):
-    _class.__module__ = __name__
+# Pickled exceptions name their class, so these two must not depend on a private module's name.
+ForeignRoutingWarning.__module__ = UnsupportedModelError.__module__ = __name__

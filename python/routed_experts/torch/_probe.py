@@ -10,14 +10,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .. import MoeLayout, RoutingError
+from .. import MoeLayout
+from .._replay import UnsupportedModelError
 from ._topk import TOP_K, first_argument
 
 _LOOKUPS = (torch.gather, torch.Tensor.gather, torch.take_along_dim, torch.Tensor.__getitem__)
-
-
-class UnsupportedModelError(RoutingError):
-    """The model's routers cannot be found, or work in a way that replay would get wrong."""
 
 
 @dataclass
@@ -25,7 +22,7 @@ class Router:
     """One top-k that has the shape of a choice of experts."""
 
     name: str
-    module: nn.Module
+    modules: list[nn.Module]  # the one that ran, and any that can run in its place
     ordinal: int  # how many other top-ks the module makes first: those choose groups of experts
     width: int
     indices: torch.Tensor
@@ -136,7 +133,8 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
             if caller.router:
                 self.routers = [router for router in self.routers if router is not caller.router]
             has_token_rows = indices.shape[:-1] in self._rows
-            caller.router = Router(caller.name, caller.module, caller.top_ks, scores.shape[-1], indices, has_token_rows)
+            width = scores.shape[-1]
+            caller.router = Router(caller.name, [caller.module], caller.top_ks, width, indices, has_token_rows)
             self.routers.append(caller.router)
         for running in self._stack:
             running.top_ks += 1

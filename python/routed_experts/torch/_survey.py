@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from torch import nn
 
 from .. import MoeLayout, RoutingError
-from ._probe import Router, UnsupportedModelError, watch_routers
+from .._replay import UnsupportedModelError
+from ._probe import Router, watch_routers
 
 
 @dataclass(frozen=True)
 class Survey:
     layout: MoeLayout
     routers: dict[int, Router]  # by layer
+    stack: nn.Module  # the list of layers
     entries: list[nn.Module]  # the modules through which a call can reach the layers, outermost first
 
 
-def survey(wrapped: nn.Module) -> Survey:
-    model = _unwrap(wrapped)
+def survey(model: nn.Module) -> Survey:
     try:
         declared = MoeLayout.from_config(model.config)
     except RoutingError as error:
@@ -39,9 +40,8 @@ def survey(wrapped: nn.Module) -> Survey:
         raise _refusal(model, f"it has routers in both {stacks[0]} and {stacks[1]}. Pass the module that holds one")
     routers = {layer: router for (_, layer), router in zip(places, found, strict=True)}
     layers = model.get_submodule(stacks[0])
-    for layer in declared.moe_layers:
-        if layer not in routers and not _routes_by_table(layers[layer], declared.top_k):
-            raise _refusal(model, f"layer {layer} has experts, but no top-k picks them")
+    if unpicked := [layer for layer in declared.moe_layers if layer not in routers]:
+        raise _refusal(model, f"layer {unpicked[0]} has experts, but no top-k picks them")
     if left_out := [router.name for router in found if all(router is not last for last in routers.values())]:
         warnings.warn(
             f"{type(model).__name__} has several routers in a layer, and routing has room for one. Only the last is "
@@ -49,14 +49,14 @@ def survey(wrapped: nn.Module) -> Survey:
             stacklevel=3,
         )
 
-    dense = set(range(declared.layers)) - routers.keys()
-    layout = MoeLayout(declared.layers, declared.top_k, max(router.width for router in found), dense)
+    dense, hashed = (set(others) - routers.keys() for others in (declared.dense_layers, declared.hash_layers))
+    layout = MoeLayout(declared.layers, declared.top_k, max(router.width for router in found), dense, hashed)
     path = stacks[0].split(".")
     entries = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
-    return Survey(layout, dict(sorted(routers.items())), entries)
+    return Survey(layout, dict(sorted(routers.items())), layers, entries)
 
 
-def _unwrap(wrapped: nn.Module) -> nn.Module:
+def unwrap(wrapped: nn.Module) -> nn.Module:
     """The transformers model inside wrappers such as DistributedDataParallel and torch.compile."""
     if not isinstance(wrapped, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(wrapped).__name__}")
@@ -74,12 +74,6 @@ def _place(model: nn.Module, name: str, layers: int) -> tuple[str, int]:
         if isinstance(stack, nn.ModuleList) and len(stack) == layers:
             return ".".join(path[:depth]), int(step)
     raise _refusal(model, f"the router {name} is not in a list of {layers} layers, the number in its config")
-
-
-def _routes_by_table(layer: nn.Module, top_k: int) -> bool:
-    """DeepSeek-V4's hash layers look each token's experts up in a table, so server and trainer cannot disagree."""
-    tensors = (*layer.buffers(), *layer.parameters())
-    return any(not tensor.is_floating_point() and tensor.shape[1:] == (top_k,) for tensor in tensors)
 
 
 def _refusal(model: nn.Module, reason: str) -> UnsupportedModelError:

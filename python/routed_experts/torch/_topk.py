@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 TOP_K = (torch.topk, torch.Tensor.topk)
 _MASKED_FILL = (torch.masked_fill, torch.Tensor.masked_fill)
@@ -24,7 +24,6 @@ class AnswerTopK(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, ordinal: int, choose: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
-        self.has_answered = False
         self._to_skip = ordinal
         self._choose = choose
         self._masked: torch.Tensor | None = None
@@ -37,7 +36,6 @@ class AnswerTopK(TorchFunctionMode):  # type: ignore[misc]
         elif func in TOP_K:
             self._to_skip -= 1
             if self._to_skip == -1:
-                self.has_answered = True
                 return self._answer(first_argument(args, kwargs), _TopK(result[0], result[1]))
         return result
 
@@ -49,6 +47,12 @@ class AnswerTopK(TorchFunctionMode):  # type: ignore[misc]
         # forced expert may lie in another group, and must weigh what it did on the server, where its group was chosen.
         is_own = (experts == own.indices).all(-1, keepdim=True)
         return _TopK(torch.where(is_own, own.values, self._before_mask.gather(-1, experts)), experts)
+
+
+def stop_answering() -> None:
+    """Leaves the `AnswerTopK` that this thread is in, if any."""
+    if isinstance(mode := _get_current_function_mode(), AnswerTopK):
+        mode.__exit__(None, None, None)
 
 
 def first_argument(args: Any, kwargs: Any) -> torch.Tensor:

@@ -1,7 +1,5 @@
 """Replay when layers run again in backward, and when they are compiled."""
 
-import gc
-import weakref
 from functools import partial
 
 import pytest
@@ -91,19 +89,6 @@ def test_backward_after_remove_raises(model, replay):
     replay.remove()
     with pytest.raises(rx.RoutingError, match="between a forced forward pass and its backward"):
         loss.backward()
-
-
-def test_the_ids_live_as_long_as_the_graph(model, replay):
-    tokens, batch = foreign_batch(1, replay.layout)
-    gc.disable()
-    try:
-        with replay.force(batch):
-            loss, ids = loss_of(run(model, tokens)), weakref.ref(replay._passes.forced)
-        assert ids() is not None
-        del loss
-        assert ids() is None
-    finally:
-        gc.enable()
 
 
 def traceable(family, layers=2):

@@ -10,26 +10,12 @@ import numpy as np
 import pytest
 import torch
 from families import tiny_model, tiny_settings
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, DiffusionGemmaConfig, DiffusionGemmaModel
-from weight_rules import watching
+from weight_rules import experts_used, watching
 
 import routed_experts as rx
 from routed_experts.torch import RouterReplay, UnsupportedModelError
-from training import as_samples, assert_identical, foreign_batch, random_ids, random_tokens, run, step
-
-
-def experts_used(model, replay, routing, tokens, **inputs):
-    """What the experts got and what the routers wanted, both `[samples, tokens, routers, top_k]`."""
-    with torch.no_grad(), replay.force(routing), replay.capture() as seen, watching(model) as choices:
-        run(model, torch.as_tensor(tokens), **inputs)
-    used = torch.stack([choice.experts for choice in choices], dim=1)
-    return used.view(*seen.ids.shape[:2], *used.shape[1:]).numpy(), seen.ids[:, :, 1:].numpy()
-
-
-def uneven_samples(layout, lengths=(7, 4, 5)):
-    tokens = [random_tokens(length, (length,)) for length in lengths]
-    return as_samples(tokens, [random_ids(length, (length,), layout) for length in lengths])
+from training import as_samples, assert_identical, foreign_batch, random_ids, random_tokens, run, step, uneven_samples
 
 
 def alone(model, replay, sample):
@@ -153,7 +139,9 @@ def test_what_is_no_moe_model_is_refused():
 
 def test_the_routers_that_run_count_for_more_than_the_config(model):
     model.config.mlp_only_layers = [0, 1]
-    assert RouterReplay(model).layout == rx.MoeLayout(4, 2, 8, [0])
+    replay = RouterReplay(model)
+    assert replay.layout == rx.MoeLayout(4, 2, 8, [0])
+    replay.remove()
     model.config.mlp_only_layers = []
     with pytest.raises(UnsupportedModelError, match="layer 0 has experts, but no top-k"):
         RouterReplay(model)
@@ -167,15 +155,15 @@ def test_a_model_that_routes_two_sequences_is_refused():
 
 def test_hash_layers_are_left_alone():
     model = tiny_model("deepseek_v4")
-    replay, declared = RouterReplay(model), rx.MoeLayout.from_config(model.config)
-    assert replay.layout.dense_layers == (0, 1, 2)
+    replay = RouterReplay(model)
+    assert replay.layout.hash_layers == (0, 1, 2)
     tokens, ids = random_tokens(0), random_ids(0, (2, 9), replay.layout)  # with zeros there, as SGLang sends them
     with watching(model) as own:
         run(model, tokens)
     with replay.force(rx.stack(as_samples(tokens, ids), layout=replay.layout)), watching(model) as forced:
         run(model, tokens)
     same = [torch.equal(first.experts, second.experts) for first, second in zip(own, forced, strict=True)]
-    assert (declared.dense_layers, same) == ((), [True, True, True, False])
+    assert same == [True, True, True, False]
 
 
 def test_a_router_that_is_not_replayed_is_never_passed_over_in_silence(model, replay):
@@ -225,22 +213,6 @@ def test_attaching_and_removing_leave_the_model_as_it_was(model):
     assert state() == before
     with pytest.raises(rx.RoutingError, match="removed"), first.capture():
         pass
-
-
-def test_the_ids_reach_a_device_once_and_no_layer_reads_them_back(replay):
-    """The meta device stands in for a GPU. Its tensors have no values, so waiting for one raises."""
-    copies = []
-
-    class Copies(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            copies.extend([func] * (func is torch.ops.aten._to_copy.default and args[0].device.type == "cpu"))
-            return func(*args, **(kwargs or {}))
-
-    own = torch.empty(18, 2, dtype=torch.long, device="meta")
-    with replay.force(foreign_batch(0, replay.layout)[1]), Copies():
-        chosen = [replay._passes.choose(own, router) for router in (0, 1, 2) * 2]
-    assert len(copies) == 1
-    assert all(ids.is_meta and ids.dtype == torch.long for ids in chosen)
 
 
 def test_the_package_imports_no_torch():

@@ -17,7 +17,7 @@ def random_ids(seed, shape, layout, among=None):
     among = np.arange(layout.num_experts) if among is None else np.array(among)
     draws = np.random.default_rng(seed).random((*shape, layout.layers, len(among)))
     ids = among[draws.argsort(axis=-1)[..., : layout.top_k]]
-    ids[..., list(layout.dense_layers), :] = 0
+    ids[..., [*layout.dense_layers, *layout.hash_layers], :] = 0
     return ids
 
 
@@ -25,6 +25,11 @@ def as_samples(tokens, ids):
     """As a server sends them: without a row for the last token."""
     rows = (rx.RoutedExperts.from_numpy(np.asarray(sample)[:-1]) for sample in ids)
     return [rx.Sample(np.asarray(sequence), routing) for sequence, routing in zip(tokens, rows, strict=True)]
+
+
+def uneven_samples(layout, lengths=(7, 4, 5)):
+    tokens = [random_tokens(length, (length,)) for length in lengths]
+    return as_samples(tokens, [random_ids(length, (length,), layout) for length in lengths])
 
 
 def foreign_batch(seed, layout, shape=(2, 9)):

@@ -70,6 +70,15 @@ def watching(model, skip="attention"):
         yield choices
 
 
+def experts_used(model, replay, routing, tokens, on_missing="raise", **inputs):
+    """What the experts got and what the routers wanted, both `[samples, tokens, routers, top_k]`."""
+    forcing = replay.force(routing, on_missing=on_missing)
+    with torch.no_grad(), forcing, replay.capture() as seen, watching(model) as choices:
+        model(input_ids=torch.as_tensor(tokens), **inputs)
+    used = torch.stack([choice.experts for choice in choices], dim=1)
+    return used.view(*seen.ids.shape[:2], *used.shape[1:]).numpy(), seen.ids[:, :, 1:].numpy()
+
+
 def weigh(rule, choice):
     score, _, renormalised = rule.partition(", ")
     weights = SCORES[score](choice.logits.float()).gather(-1, choice.experts)

@@ -1,0 +1,30 @@
+"""What the replay adapters share. It knows torch, but no model library.
+
+An adapter subclasses `Replay`, and tells its `Attachment` when the model is called and what each router chose.
+"""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "replay needs torch: install routed-experts with its `torch` extra", name=error.name
+    ) from error
+
+from .attachment import Attachment, UnsupportedModelError
+from .call import Call
+from .capture import Capture
+from .foreign import ForeignRoutingWarning
+from .replay import Replay
+from .rows import Arrange, Rows, narrow_type
+
+__all__ = [
+    "Arrange",
+    "Attachment",
+    "Call",
+    "Capture",
+    "ForeignRoutingWarning",
+    "Replay",
+    "Rows",
+    "UnsupportedModelError",
+    "narrow_type",
+]
