@@ -11,17 +11,33 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from routed_experts import MoeLayout
+from routed_experts import MoeLayout, RoutedExperts, Sample
 
 LAYOUT = MoeLayout(48, 8, 32)
 FORMS = ("split", "vllm", "sglang")
 SIZES = (512, 2_048, 8_192, 32_768, 131_072)
+PROMPT, COMPLETION = 8_192, 512
+DISTINCT_BYTES = (PROMPT + 16 * COMPLETION) * 48 * 8 * 2
 _DATA = Path(__file__).parents[1] / "tests" / "data" / "routing"
 
 
 def routing(rows: int) -> NDArray[np.int16]:
     granite = np.load(_DATA / "granite.npy").astype(np.int16)
     return np.resize(np.concatenate([granite, granite[::-1]], axis=1), (rows, 48, 8))
+
+
+def group(count: int = 16) -> list[Sample]:
+    """Completions of one prompt, each with its own copy of the prompt's rows, as read from whole replies."""
+    prompt, random, samples = routing(PROMPT), np.random.default_rng(0), []
+    generated = np.arange(PROMPT + COMPLETION) >= PROMPT
+    for index in range(count):
+        ids = np.concatenate([prompt, prompt[random.integers(0, PROMPT, COMPLETION)]])
+        ids[-1] = 0
+        tokens = np.r_[:PROMPT, random.integers(0, 49_000, COMPLETION)]
+        values = {"generated": generated, "logprobs": np.where(generated, -random.random(len(tokens)), 0)}
+        sample = Sample(tokens, RoutedExperts.from_numpy(ids, padding=1), **values)
+        samples.append(sample.with_extra(reward=float(index)))
+    return samples
 
 
 @dataclass

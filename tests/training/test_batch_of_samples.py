@@ -12,7 +12,7 @@ from shard_cases import all_ranks
 
 import routed_experts as rx
 from routed_experts import MoeLayout, RoutedExperts, Sample, Sharding
-from wire import DATA, GRANITE, SMALL, b64, one_layer, rows, saved
+from wire import DATA, GRANITE, SMALL, b64, one_layer, rows, saved, vllm
 
 DENSE_FIRST = MoeLayout(3, 2, 8, [0])
 R = rows(30)
@@ -219,6 +219,17 @@ def test_a_missing_row_is_refused_on_every_rank(index, position, blank, layers):
         assert (caught.value.field, caught.value.position) == (f"sample {index}", position)
         assert build([samples[1 - index]], layout=DENSE_FIRST).mask.size
         assert build([samples[index][: position + 1]], layout=DENSE_FIRST).mask.size
+
+
+@pytest.mark.parametrize("form", ["int8", "uint8", "int16", "int32", "int64", vllm])
+@pytest.mark.parametrize("top_k", [1, 3, 8])
+def test_another_ranks_missing_row_is_found_in_any_type(form, top_k):
+    options = {"layout": MoeLayout(2, top_k, 8), "sharding": Sharding(sp=(0, 2)), "layers": [0]}
+    for blank in [*[0] * (top_k > 1), *[-1] * (form not in ("uint8", vllm))]:
+        ids = rows(600, options["layout"])
+        ids[400, 1], ids[598] = blank, blank
+        with pytest.raises(rx.MissingRoutingError, match="position 598"):
+            rx.shard([form(ids) if callable(form) else ids.astype(form)], [600], **options)
 
 
 @every_builder

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from routed_experts import RoutedExperts, Sample
 
 if TYPE_CHECKING:
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def sample(branch: Any, *, dtype: DTypeLike = "int16") -> Sample:
-    """A branch's token ids and routing, ready for `pack`, `stack`, `shard` or `save`.
+    """A branch's token ids, routing, loss mask and logprobs, ready for `pack`, `stack`, `shard` or `save`.
 
     The last token never went through the model, so verifiers repeats the row before it. In `branch.routed_experts`
     that row looks real. Here it is marked as filler, and a trainer leaves it out.
@@ -25,7 +27,7 @@ def sample(branch: Any, *, dtype: DTypeLike = "int16") -> Sample:
 
     Returns:
         A `Sample` that shares no memory with the trace. Its `routing` has `padding == 1`, or is None if any turn of
-        the branch came without routing.
+        the branch came without routing. Its `logprobs` is None if a sampled token has none.
 
     Raises:
         TypeError: `branch` is not a branch.
@@ -33,11 +35,20 @@ def sample(branch: Any, *, dtype: DTypeLike = "int16") -> Sample:
         InvalidRoutingError: An id does not fit `dtype`.
 
     Example:
-        samples = [routed_experts.verifiers.sample(branch) for branch in trace.branches]
+        samples = [sample(branch).with_extra(reward=trace.reward) for branch in trace.branches]
         batch = routed_experts.pack(samples, layout=layout)
     """
     try:
         token_ids, rows = branch.token_ids, branch.routed_experts
     except AttributeError as error:
         raise TypeError(f"branch must be one of trace.branches, got {type(branch).__name__}") from error
-    return Sample(token_ids, None if rows is None else RoutedExperts.from_numpy(rows, dtype=dtype, padding=1))
+    routing = None if rows is None else RoutedExperts.from_numpy(rows, dtype=dtype, padding=1)
+    return Sample(token_ids, routing, generated=getattr(branch, "sampled_mask", None), logprobs=_logprobs(branch))
+
+
+def _logprobs(branch: Any) -> Any:
+    """verifiers reads an absent logprob as 0, which a trainer would take for a probability of 1."""
+    for node in getattr(branch, "nodes", ()):
+        if np.count_nonzero(node.mask) != (0 if node.logprobs is None else len(node.logprobs)):
+            return None
+    return getattr(branch, "logprobs", None)

@@ -20,7 +20,7 @@ def drop_in():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_clients():
+def quick_clients(tokenizer):  # which is downloaded first, while certificates still load
     """Every test makes new clients. Loading certificates, and before 0.3 a tokenizer, would take most of its time."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ssl.SSLContext, "load_verify_locations", lambda *_, **__: None)  # the servers speak plain HTTP

@@ -72,6 +72,18 @@ async def test_a_sample_marks_the_filler_row(engine, new_conversation, num_exper
     np.testing.assert_array_equal(batch.ids[:-1], engine.routing(branch.token_ids)[:-1])
 
 
+async def test_a_sample_has_the_loss_mask_and_the_logprobs_of_every_turn(engine, new_conversation):
+    chat = new_conversation()
+    await chat.say(*TURNS)
+    (branch,) = chat.trace.branches
+    made = sample(branch).with_extra(reward=chat.trace.reward)
+    assert made.token_ids[made.generated].tolist() == engine.completion * len(TURNS)
+    np.testing.assert_array_equal(made.logprobs, np.where(made.generated, -0.5, 0))
+    branch.nodes[-1].logprobs = branch.nodes[-1].logprobs[:-1]
+    assert sample(branch).logprobs is None
+    np.testing.assert_array_equal(sample(branch).generated, made.generated)
+
+
 async def test_a_sample_of_a_branch_without_routing(engine, new_conversation):
     engine.form = None
     chat = new_conversation()

@@ -42,17 +42,12 @@ enum Way {
 }
 
 impl<'a> Spread<'a> {
-    /// For tiles of `rows` rows. `is_moe` has a flag for each layer.
-    pub fn new(
-        cells: Cells<'a>,
-        is_moe: impl Iterator<Item = bool> + Clone,
-        rows: usize,
-        num_experts: usize,
-    ) -> Result<Self> {
-        let way = match Top8::detect(cells.top_k).filter(|_| is_moe.clone().all(|is_moe| is_moe)) {
+    /// For tiles of `rows` rows.
+    pub fn new(cells: Cells<'a>, rows: usize, num_experts: usize) -> Result<Self> {
+        let way = match Top8::detect(cells.top_k) {
             Some(kernel) => Way::OnePass(kernel),
             None => {
-                let is_moe = is_moe.flat_map(|is_moe| std::iter::repeat_n(is_moe, rows));
+                let is_moe = std::iter::repeat_n(true, rows * cells.starts.len());
                 Way::InSteps(CleanCheck::new(is_moe, 1, cells.top_k, num_experts)?)
             }
         };
@@ -60,7 +55,7 @@ impl<'a> Spread<'a> {
     }
 
     /// Writes as many rows of `tile` as the target takes. If that gives true, their ids are in range and no
-    /// MoE cell repeats one. `picked` is scratch space, which the caller may keep for the next tile.
+    /// cell repeats one. `picked` is scratch space, which the caller may keep for the next tile.
     pub fn write<D: Id>(&self, tile: &[i16], picked: &mut Vec<i16>, target: Target<'_, '_, D>) -> Result<bool> {
         let clean = match &self.way {
             Way::OnePass(kernel) => return Ok(kernel.spread(tile, self.cells, target, self.num_experts as u16)),

@@ -35,9 +35,8 @@ impl BatchPlan {
         let tile_rows = tile_rows.min(mask.len());
         let task_rows = (2 * TASK_BYTES / (self.row_ids() * size_of::<D>())).max(1).next_multiple_of(tile_rows);
         let experts = (self.options.layout.num_experts() as i128).min(D::MAX.into() + 1) as usize;
-        let mut is_moe = self.kept.iter().map(|&column| self.columns.is_moe[column]);
         let cells = Cells { width: gather.width, starts: &gather.starts, top_k };
-        let spread = Spread::new(cells, is_moe.clone(), tile_rows, experts)?;
+        let spread = Spread::new(cells, tile_rows, experts)?;
 
         let mut parts = parts_by_task(ids, mask.len() * top_k, task_rows * top_k)?;
         let tasks = parts.chunks_mut(self.kept.len()).zip(mask.chunks_mut(task_rows)).enumerate();
@@ -61,8 +60,7 @@ impl BatchPlan {
                 }
             }
             Ok(())
-        })?;
-        if is_moe.any(|is_moe| is_moe) { Ok(()) } else { self.mark_by_probing(mask) }
+        })
     }
 
     /// Reads the output's rows from `first` on, and sets `mask` for those that a source holds. Says
@@ -103,8 +101,7 @@ impl BatchPlan {
             let reader = BlockReader::new(source, Some(&self.options.layout))?;
             for (row, index) in rows.zip(destination - first..) {
                 let cell = |layer: usize| &tile[index * cells.width + cells.starts[layer]..][..cells.top_k];
-                let mut moe_layers = (0..self.kept.len()).filter(|&layer| self.columns.is_moe[self.kept[layer]]);
-                let may_be_absent = moe_layers.all(|layer| self.columns.is_blank(cell(layer)));
+                let may_be_absent = (0..self.kept.len()).all(|layer| self.columns.is_blank(cell(layer)));
                 if may_be_absent && !self.read_whole_row(source, row, &mut whole_row)? {
                     mask[index] = 0;
                     continue;
@@ -131,18 +128,16 @@ impl BatchPlan {
             reader.read(row * self.shape.row_ids() + column * cell.len() + slot, &mut [0_i16])?;
             return Err(invalid(reader, row, column, "an id", "changed while it was read"));
         }
-        if self.columns.is_moe[column] {
-            if cell.contains(&MISSING) {
-                return Err(half_missing(reader, row, column));
-            }
-            if self.columns.is_uncaptured(cell) && self.options.layout.kind_of(self.shape, column) == LayerKind::Hash {
-                let fault = "is empty: the server did not record this hash layer. Leave it out of layers";
-                return Err(invalid(reader, row, column, "the row", fault));
-            }
-            if let Some(id) = repeated_id(cell) {
-                let fault = "is repeated: a router takes each expert at most once";
-                return Err(invalid(reader, row, column, &format!("expert id {id}"), fault).got(id));
-            }
+        if cell.contains(&MISSING) {
+            return Err(half_missing(reader, row, column));
+        }
+        if self.columns.is_uncaptured(cell) && self.options.layout.kind_of(self.shape, column) == LayerKind::Hash {
+            let fault = "is empty: the server did not record this hash layer. Leave it out of layers";
+            return Err(invalid(reader, row, column, "the row", fault));
+        }
+        if let Some(id) = repeated_id(cell) {
+            let fault = "is repeated: a router takes each expert at most once";
+            return Err(invalid(reader, row, column, &format!("expert id {id}"), fault).got(id));
         }
         check_fits::<D>(reader, row, column, cell)
     }

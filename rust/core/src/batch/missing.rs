@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use super::BatchPlan;
-use super::gather::Gather;
 use super::plan::Transfer;
 use crate::decode::read::BlockReader;
 use crate::model::fallible::filled_vec;
 use crate::runtime::threads::ranges;
+use crate::wire::source::Encoding;
 use crate::{Result, Source, fail};
 
-/// The first cells of this many rows are read in one go, so that the waits for memory overlap.
+/// How many rows are probed in one go.
 const PROBED_ROWS: usize = 256;
 
 impl BatchPlan {
@@ -63,22 +63,19 @@ impl BatchPlan {
     }
 }
 
-/// Reads one router's cell of each row, and the whole row only if that cell is blank.
+/// Reads up to eight bytes of one router's cell in each row. Whatever the type of the ids, the bytes of a blank cell
+/// are all 0 or all 255, and only then is the whole row read.
 struct Probe<'a> {
     plan: &'a BatchPlan,
-    gather: Gather,
-    cells: Vec<i16>,
+    column: usize,
+    words: [[u8; 8]; PROBED_ROWS],
     whole_row: Vec<i16>,
-    scratch: Vec<u64>,
 }
 
 impl<'a> Probe<'a> {
     fn new(plan: &'a BatchPlan) -> Result<Self> {
-        // The last router, because a server may leave the first layers of a model blank in every row.
-        let last_moe = plan.columns.is_moe.iter().rposition(|&is_moe| is_moe).unwrap_or(0);
-        let gather = Gather::new(plan.shape, &[last_moe])?;
-        let (cells, whole_row) = (filled_vec(0, PROBED_ROWS * gather.width)?, filled_vec(0, plan.shape.row_ids())?);
-        Ok(Self { plan, gather, cells, whole_row, scratch: Vec::new() })
+        let column = plan.columns.is_moe.iter().rposition(|&is_moe| is_moe).unwrap_or(0);
+        Ok(Self { plan, column, words: [[0; 8]; PROBED_ROWS], whole_row: filled_vec(0, plan.shape.row_ids())? })
     }
 
     fn visit_absent_rows(
@@ -87,11 +84,21 @@ impl<'a> Probe<'a> {
         rows: Range<usize>,
         mut visit: impl FnMut(usize) -> Result<()>,
     ) -> Result<()> {
+        let cell_bytes = source.shape.top_k() * source.id_type.width();
+        let (stride, size) = (source.shape.layers() * cell_bytes, cell_bytes.min(8));
+        let all_set = u64::MAX >> (64 - 8 * size);
         for rows in ranges(rows, PROBED_ROWS) {
-            let cells = &mut self.cells[..rows.len() * self.gather.width];
-            self.gather.read(source, rows.start, cells, &mut self.scratch)?;
-            for (row, cell) in rows.zip(cells.chunks_exact(self.gather.width)) {
-                if self.plan.columns.is_blank(cell) && !self.plan.read_whole_row(source, row, &mut self.whole_row)? {
+            let (offset, words) = (rows.start * stride + self.column * cell_bytes, &mut self.words[..rows.len()]);
+            if size == 8 && matches!(source.encoding, Encoding::Raw) {
+                source.memory.copy_words(offset, stride, words);
+            } else {
+                for (index, word) in words.iter_mut().enumerate() {
+                    source.read_bytes(offset + index * stride, &mut word[..size])?;
+                }
+            }
+            for (row, &mut word) in rows.zip(words) {
+                let may_be_blank = [0, all_set].contains(&(u64::from_le_bytes(word) & all_set));
+                if may_be_blank && !self.plan.read_whole_row(source, row, &mut self.whole_row)? {
                     visit(row)?;
                 }
             }

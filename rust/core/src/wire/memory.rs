@@ -15,6 +15,14 @@ pub trait Memory: Send + Sync {
     /// Fills `out` from `offset`. Panics if that range is out of bounds.
     fn copy_to(&self, offset: usize, out: &mut [u8]);
 
+    /// Fills each of `words` from `offset`, then from `stride` bytes further on, and so on. Each kind of memory gets
+    /// its own copy of this loop, in which a word is one load and many waits for memory overlap.
+    fn copy_words(&self, offset: usize, stride: usize, words: &mut [[u8; 8]]) {
+        for (index, word) in words.iter_mut().enumerate() {
+            self.copy_to(offset + index * stride, word);
+        }
+    }
+
     /// Where the bytes lie, if known. Only a hint for prefetching, and never read through.
     fn address(&self) -> Option<*const u8> {
         self.stable().map(<[u8]>::as_ptr)

@@ -26,7 +26,7 @@ impl Top8 {
         unsafe { is_clean_avx2(ids, followers, num_experts) }
     }
 
-    /// As `Spread::write`, for layers that are all MoE.
+    /// As `Spread::write`.
     pub fn spread<D: Id>(self, tile: &[i16], cells: Cells<'_>, target: Target<'_, '_, D>, num_experts: u16) -> bool {
         // SAFETY: `detect` saw AVX2.
         unsafe { spread_avx2(tile, cells, target, num_experts) }
