@@ -1,11 +1,11 @@
-"""Samples of every kind that a file must keep. tests/data/stored/parquet-1/samples.parquet holds these."""
+"""Samples of every kind that a file must keep. The Parquet files in tests/data/stored hold these."""
 
 import numpy as np
 
 from routed_experts import RoutedExperts, Sample
 from wire import DATA
 
-FIXTURE = DATA / "stored" / "parquet-1" / "samples.parquet"
+VERSION_1, FIXTURE = (DATA / "stored" / f"parquet-{version}" / "samples.parquet" for version in (1, 2))
 GRANITE_IDS = np.load(DATA / "routing" / "granite.npy")
 GRANITE_TOKENS = np.load(DATA / "routing" / "granite_token_ids.npy")
 
@@ -31,4 +31,32 @@ def every_kind():
     ]
 
 
-SAMPLES = [sample for sample, _ in every_kind()]
+def for_training(index, bare):
+    """With a mask, logprobs, both or neither, and with keys that only some samples have."""
+    generated = np.arange(len(bare)) >= len(bare) // 2
+    logprobs = np.where(generated, -np.arange(len(bare)) / 7, 0)
+    extra = {"group": index // 2, "reward": [0.25, float("nan"), -1.5][index % 3], "tags": ["a", "é"][: index % 3]}
+    extra = {"group": extra["group"]} if index == 3 else extra | {"id": f"00{index}", "ok": index < 5}
+    return Sample(
+        bare.token_ids,
+        bare.routing,
+        generated=None if index % 4 >= 2 else generated,
+        logprobs=None if index % 2 else logprobs,
+        extra=extra,
+    )
+
+
+def described(samples):
+    """All that a sample holds, since `==` looks at tokens and routing only. `repr` tells 1 from 1.0, and shows NaN."""
+    return [
+        (each, *(array is not None and array.tobytes() for array in (each.generated, each.logprobs)), *extra_of(each))
+        for each in samples
+    ]
+
+
+def extra_of(sample):
+    return sorted(map(repr, sample.extra.items()))
+
+
+BARE_SAMPLES = [sample for sample, _ in every_kind()]
+SAMPLES = [for_training(index, bare) for index, bare in enumerate(BARE_SAMPLES)]

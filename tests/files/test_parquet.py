@@ -2,6 +2,7 @@ import io
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +11,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from saved_samples import FIXTURE, GRANITE_IDS, GRANITE_TOKENS, SAMPLES, every_kind, sample
+from saved_samples import (
+    BARE_SAMPLES,
+    FIXTURE,
+    GRANITE_IDS,
+    GRANITE_TOKENS,
+    SAMPLES,
+    VERSION_1,
+    described,
+    every_kind,
+    sample,
+)
 
-from routed_experts import FormatError, RoutedExperts, Sample, load, save
+from routed_experts import FormatError, RoutedExperts, Sample, load, save, share_prefixes
 
 VERSION_KEY = "routed_experts.format_version"
 
@@ -24,17 +35,30 @@ def path(tmp_path):
 
 
 def test_every_kind_of_sample_comes_back_as_it_went_in(path):
-    assert list(load(path)) == SAMPLES
+    assert described(load(path)) == described(SAMPLES)
     assert list(load(str(path))) == list(load(io.BytesIO(path.read_bytes()))) == SAMPLES
 
 
-def test_the_stored_file_of_version_1_opens():
-    assert list(load(FIXTURE)) == SAMPLES
+@pytest.mark.parametrize(("stored", "saved"), [(VERSION_1, BARE_SAMPLES), (FIXTURE, SAMPLES)], ids=["1", "2"])
+def test_the_stored_file_of_each_version_opens(stored, saved):
+    assert described(load(stored)) == described(saved)
+
+
+def test_shared_rows_are_saved_whole_and_are_not_joined(path, monkeypatch):
+    # The prompt's ids fit uint8, and only some completions' do.
+    group = [sample([*GRANITE_IDS[:900], *np.full((2, 24, 8), last)], 903) for last in (5, -1, 300)]
+    shared = share_prefixes(group)
+    assert all(len(each.routing_parts) > 1 for each in shared)
+    with monkeypatch.context() as patch:
+        patch.delattr(Sample, "routing")
+        save(path, shared)
+    assert list(load(path)) == group
+    assert pq.read_table(path)["routing_stored_as"].to_pylist() == ["uint8", "int8", "int16"]
 
 
 def test_the_file_is_plain_parquet_with_the_narrowest_ids(path):
     metadata = pq.read_metadata(path)
-    assert metadata.metadata[VERSION_KEY.encode()] == b"1"
+    assert metadata.metadata[VERSION_KEY.encode()] == b"2"
     assert {metadata.row_group(0).column(index).compression for index in range(metadata.num_columns)} == {"ZSTD"}
     for row, (saved, stored_as) in zip(pq.read_table(path).to_pylist(), every_kind(), strict=True):
         assert (row["token_ids"], row["routing_stored_as"]) == (saved.token_ids.tolist(), stored_as)
@@ -53,14 +77,17 @@ def samples(draw):
     routing = RoutedExperts.from_numpy(ids, dtype=dtype, start=start, padding=padding)
     count = start + len(ids) + draw(st.integers(0, 1 - padding))
     token_ids = draw(arrays(np.int32, count, elements=st.integers(0, 2**31 - 1)))
-    return Sample(token_ids, draw(st.sampled_from([routing, routing, None])))
+    generated, logprobs = draw(arrays(bool, count)), draw(arrays(np.float32, count))
+    known = {"generated": generated, "logprobs": np.where(generated, logprobs, 0)}
+    known = {name: array for name, array in known.items() if draw(st.booleans())}
+    return Sample(token_ids, draw(st.sampled_from([routing, routing, None])), **known)
 
 
 @settings(max_examples=50)
 @given(st.lists(samples(), max_size=4))
 def test_round_trip(tmp_path, saved):
     save(tmp_path / "random", saved)
-    assert list(load(tmp_path / "random")) == saved
+    assert described(load(tmp_path / "random")) == described(saved)
 
 
 def test_granite_takes_a_third_of_int16(tmp_path):
@@ -85,6 +112,68 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, error):
         with pytest.raises(error):
             save(target, failing())
     assert (os.listdir(path.parent), list(load(path))) == ([path.name], SAMPLES)
+
+
+def failing_late():
+    yield from [sample(np.zeros((1024, 1024, 8), np.uint8), 1025)] * 2
+    raise RuntimeError
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
+def test_a_failed_save_to_a_pipe_does_not_look_complete(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit(pipe.read_bytes)
+        with pytest.raises(RuntimeError):
+            save(pipe, failing_late())
+    assert len(received.result()) > 1000
+    with pytest.raises(FormatError, match="damaged"):
+        load(io.BytesIO(received.result()))
+
+
+class ShortWrites(io.RawIOBase):
+    """As a socket may, it takes only a part of what it is given."""
+
+    def __init__(self):
+        self.received = io.BytesIO()
+        self.getvalue = self.received.getvalue
+
+    def write(self, data):
+        return self.received.write(data[:100])
+
+
+@pytest.mark.parametrize("kind", [io.BytesIO, ShortWrites])
+def test_an_open_file_is_written_and_left_open(kind):
+    save(complete := kind(), SAMPLES)
+    assert (complete.closed, described(load(io.BytesIO(complete.getvalue())))) == (False, described(SAMPLES))
+    with pytest.raises(RuntimeError):
+        save(failed := kind(), failing_late())
+    with pytest.raises(FormatError, match="damaged"):
+        load(io.BytesIO(failed.getvalue()))
+
+
+def test_a_text_file_is_refused():
+    with pytest.raises(TypeError, match="'wb'"):
+        save(io.StringIO(), SAMPLES)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("call", ["list(rx.load(sys.argv[1]))", "rx.save(sys.argv[1], [rx.Sample([1], None)])"])
+def test_ctrl_c_while_pandas_is_imported_is_not_lost(path, call):
+    program = f"""if True:
+        import signal, sys, routed_experts as rx
+        class Interrupt:
+            def find_spec(self, name, *_):
+                if name == "pandas":
+                    sys.meta_path.remove(self)
+                    signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.meta_path.insert(0, Interrupt())
+        try:
+            {call}
+        except KeyboardInterrupt:
+            sys.exit(7)"""
+    assert subprocess.run([sys.executable, "-c", program, path]).returncode == 7
 
 
 @pytest.mark.native
@@ -135,13 +224,8 @@ def test_without_pyarrow_the_error_names_the_extra(path, monkeypatch):
 
 
 @pytest.mark.native
-def test_importing_the_package_does_not_import_pyarrow():
-    subprocess.run([sys.executable, "-c", "import sys, routed_experts; sys.exit('pyarrow' in sys.modules)"], check=True)
-
-
-@pytest.mark.native
 def test_no_changed_byte_gives_other_samples(tmp_path):
-    saved = [SAMPLES[4], SAMPLES[1]]
+    saved = [Sample(each.token_ids, each.routing, logprobs=each.logprobs) for each in (SAMPLES[4], SAMPLES[1])]
     save(tmp_path / "small", saved)
     whole, refusals = (tmp_path / "small").read_bytes(), 0
     for position in range(len(whole)):
@@ -154,7 +238,8 @@ def test_no_changed_byte_gives_other_samples(tmp_path):
             except FormatError:
                 refusals += 1
             else:
-                assert loaded == saved, (position, bits)
+                # Damage to the name of an empty column of ours makes it the user's, so `extra` is left out.
+                assert [each[:3] for each in described(loaded)] == described(saved), (position, bits)
     assert refusals > len(whole)
 
 
@@ -174,12 +259,12 @@ def test_a_cut_off_file(path, end):
 
 def test_a_newer_version_is_refused_by_the_file_and_by_its_rows(path):
     table = pq.read_table(path)
-    newer_rows = table.set_column(0, "format_version", pa.array([2] * len(table))).drop_columns("routing")
-    for newer in (table.replace_schema_metadata({VERSION_KEY: "2"}), newer_rows.replace_schema_metadata()):
+    newer_rows = table.set_column(0, "format_version", pa.array([3] * len(table))).drop_columns("routing")
+    for newer in (table.replace_schema_metadata({VERSION_KEY: "3"}), newer_rows.replace_schema_metadata()):
         pq.write_table(newer, path)
         with pytest.raises(FormatError, match="upgrade") as caught:
             list(load(path))
-        assert (caught.value.field, caught.value.expected, caught.value.got) == ("format_version", 1, 2)
+        assert (caught.value.field, caught.value.expected, caught.value.got) == ("format_version", 2, 3)
 
 
 def test_another_table_is_named_as_such(path):

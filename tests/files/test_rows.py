@@ -1,9 +1,12 @@
+import zlib
+
+import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from saved_samples import FIXTURE, SAMPLES
+from saved_samples import FIXTURE, SAMPLES, described
 
-from routed_experts import AlignmentError, FormatError, InvalidRoutingError, RoutingError, Sample, load
+from routed_experts import AlignmentError, FormatError, InvalidRoutingError, RoutingError, Sample
 
 
 @pytest.mark.parametrize(
@@ -16,7 +19,7 @@ from routed_experts import AlignmentError, FormatError, InvalidRoutingError, Rou
     ids=["dicts", "scalars", "slices"],
 )
 def test_rows_from_pyarrow(rows_of):
-    assert [Sample.from_row(row) for row in rows_of(pq.read_table(FIXTURE))] == SAMPLES
+    assert described(map(Sample.from_row, rows_of(pq.read_table(FIXTURE)))) == described(SAMPLES)
 
 
 @pytest.mark.parametrize("backend", [None, "numpy_nullable", "pyarrow"])
@@ -32,13 +35,25 @@ def test_rows_from_pyarrow(rows_of):
 )
 def test_rows_from_pandas(rows_of, backend):
     frame = pd.read_parquet(FIXTURE, **({"dtype_backend": backend} if backend else {}))
-    assert [Sample.from_row(row) for row in rows_of(frame)] == SAMPLES
+    assert described(map(Sample.from_row, rows_of(frame))) == described(SAMPLES)
 
 
-def test_a_file_that_pandas_extended_and_filtered_loads(tmp_path):
-    frame = pd.read_parquet(FIXTURE).assign(reward=range(len(SAMPLES)))
-    frame[frame.reward % 2 == 0].to_parquet(tmp_path / "kept.parquet")
-    assert list(load(tmp_path / "kept.parquet")) == SAMPLES[::2]
+def test_the_mask_the_logprobs_and_the_checksum_are_as_the_docs_say():
+    row, saved = pd.read_parquet(FIXTURE).iloc[0], SAMPLES[0]
+    np.testing.assert_array_equal(row["generated"], saved.generated, strict=True)
+    np.testing.assert_array_equal(row["logprobs"], saved.logprobs, strict=True)
+    parts = [saved.token_ids, np.array([12, 24, 8, 0, 1], "<i8"), row["routing"], saved.generated, saved.logprobs]
+    assert row["checksum"] == zlib.crc32(b"".join(parts))
+
+
+@pytest.mark.parametrize("wrap", [bytes, np.bytes_])
+def test_zeros_that_numpy_stripped_are_put_back_if_the_checksum_agrees(wrap):
+    row = pq.read_table(FIXTURE).to_pylist()[0]
+    stripped = row["routing"].rstrip(b"\0")
+    assert Sample.from_row(row | {"routing": wrap(stripped)}) == SAMPLES[0]
+    for change in ({"routing": wrap(stripped[:-1])}, {"routing": wrap(stripped), "checksum": None}):
+        with pytest.raises(FormatError, match="expected 2304 bytes"):
+            Sample.from_row(row | change)
 
 
 @pytest.fixture
@@ -68,7 +83,10 @@ def row():
         ({"routing_shape": [4, 1]}, FormatError, "routing_shape"),
         ({"routing_shape": [-2, -1, 2]}, FormatError, "routing_shape"),
         ({"routing_shape": [0, 2**62, 2**62], "routing": b""}, RoutingError, "too large"),
-        ({"format_version": 2}, FormatError, "upgrade"),
+        ({"format_version": 3}, FormatError, "upgrade"),
+        ({"generated": [True]}, AlignmentError, "generated"),
+        ({"logprobs": "-1"}, FormatError, "logprobs"),
+        ({"extra_nan_keys": 1}, FormatError, "extra_nan_keys"),
     ],
 )
 def test_a_row_is_checked_like_any_other_input(row, change, error, message):
@@ -77,13 +95,17 @@ def test_a_row_is_checked_like_any_other_input(row, change, error, message):
 
 
 @pytest.mark.parametrize(
-    "change", [{"token_ids": [1, 2, 3]}, {"routing": b"\1\2\3\4"}, {"routing_start": 1}, {"routing_shape": [2, 2, 1]}]
+    "change",
+    [
+        *({"token_ids": [1, 2, 3]}, {"routing": b"\1\2\3\4"}, {"routing_start": 1}, {"routing_shape": [2, 2, 1]}),
+        *({"generated": [True] * 3}, {"generated": None}, {"logprobs": [0, -1, -1]}, {"logprobs": None}),
+    ],
 )
 def test_an_edit_that_counts_cannot_show_needs_the_checksum_dropped(row, change):
     with pytest.raises(FormatError, match="checksum"):
         Sample.from_row(row | change)
     del row["checksum"]
-    assert Sample.from_row(row | change) != SAMPLES[4]
+    assert described([Sample.from_row(row | change)]) != described([SAMPLES[4]])
 
 
 def test_what_is_not_a_row(row):

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, BinaryIO
 
-from .._model.errors import FormatError, RoutingError
-from .._model.row import COLUMNS, Row, check_format_version
-from .._model.sample import Sample
-from .arrow import VERSION_KEY, import_pyarrow
+import numpy as np
 
-# Another program may have rewritten the file as one huge row group, so a group is read in steps of about this size.
+from .._model.errors import FormatError, RoutingError
+from .._model.row import COLUMNS, FORMAT_VERSION, Row, check_format_version
+from .._model.sample import Sample
+from .arrow import VERSION_KEY, array_dtype, import_pyarrow
+
+# Another program may have rewritten the file as one huge row group, so a group is decoded in steps of about this size.
 _STEP_BYTES = 8 << 20
 _MAX_STEP_ROWS = 4096
 
@@ -21,10 +23,10 @@ def load(path: str | os.PathLike[str] | BinaryIO) -> Iterator[Sample]:
     The file is opened and its version is checked at once. Damage to a sample is raised when the iterator reaches it.
 
     Args:
-        path: A local file, or an open binary file that can seek. Columns that another program added are ignored.
+        path: A local file, or an open binary file that can seek.
 
     Returns:
-        An iterator of samples that equal the saved ones.
+        An iterator of the saved samples. Columns that another program added are in `extra` too, but not pandas' index.
 
     Raises:
         FormatError: The file is damaged, is of a newer format version, or has a row that is not a valid sample.
@@ -43,9 +45,10 @@ def load(path: str | os.PathLike[str] | BinaryIO) -> Iterator[Sample]:
         source = closing = pa.OSFile(os.fsencode(path))
     with _damage_as_format_error(pa):
         file = parquet.ParquetFile(source, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
-        metadata, names = file.metadata.metadata or {}, file.schema_arrow.names
-    _check_is_ours(metadata.get(VERSION_KEY), names)
-    return _samples(_rows(pa, file, [name for name in COLUMNS if name in names], closing))
+        metadata, schema = file.metadata.metadata or {}, file.schema_arrow
+        _check_is_ours(metadata.get(VERSION_KEY), schema.names)
+        array_dtypes = {field.name: dtype for field in schema if (dtype := array_dtype(pa, field)) is not None}
+    return _samples(_rows(pa, file, _index_columns(schema), closing), array_dtypes)
 
 
 def _check_is_ours(version: bytes | None, names: list[str]) -> None:
@@ -58,26 +61,37 @@ def _check_is_ours(version: bytes | None, names: list[str]) -> None:
         raise FormatError(f"expected a file that save() wrote, got one with the columns {names[:20]}")
 
 
-def _samples(rows: Iterator[Row]) -> Iterator[Sample]:
+def _index_columns(schema: Any) -> set[str]:
+    """The columns that pandas made of its index, unless they are ours."""
+    try:
+        names = {name for name in schema.pandas_metadata["index_columns"] if isinstance(name, str)}
+    except (TypeError, KeyError, ValueError):  # pandas did not write this file
+        return set()
+    return names.difference(COLUMNS[FORMAT_VERSION])
+
+
+def _samples(rows: Iterator[Row], array_dtypes: dict[str, Any]) -> Iterator[Sample]:
     for index, row in enumerate(rows):
         try:
             sample = Sample.from_row(row)
         except RoutingError as error:  # `save` writes no such row, so the fault is the file's
             facts = {name: getattr(error, name) for name in ("field", "expected", "got", "position")}
             raise FormatError(f"row {index} is not a valid sample: {error.problem}", **facts) from error
-        yield sample
+        arrays = {key: np.array(value, array_dtypes[key]) for key, value in sample.extra.items() if key in array_dtypes}
+        yield sample.with_extra(**arrays) if arrays else sample
 
 
-def _rows(pa: Any, file: Any, columns: list[str], closing: Any) -> Iterator[Row]:
+def _rows(pa: Any, file: Any, left_out: set[str], closing: Any) -> Iterator[Row]:
     count = 0
     with closing, _damage_as_format_error(pa):
         for group in range(file.num_row_groups):
             sizes = file.metadata.row_group(group)
             step = min(_MAX_STEP_ROWS, max(1, sizes.num_rows * _STEP_BYTES // max(1, sizes.total_byte_size) + 1))
-            for batch in file.iter_batches(step, [group], columns, use_threads=False):
+            for batch in file.iter_batches(step, [group], use_threads=False):
                 count += batch.num_rows
-                cells = (batch.column(name) for name in columns)
-                yield from (dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True))
+                names = batch.schema.names
+                for cells in zip(*batch.columns, strict=True):
+                    yield {name: cell for name, cell in zip(names, cells, strict=True) if name not in left_out}
     if count != (expected := file.metadata.num_rows):
         raise FormatError(f"the file is damaged: expected {expected} rows, got {count}", expected=expected, got=count)
 

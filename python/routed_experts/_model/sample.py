@@ -17,7 +17,7 @@ from .errors import AlignmentError, FormatError, RoutingError
 from .parts import Parts, are_shareable, cut, end_of, for_pickle, joined, shareable
 from .payload import array_source
 from .routing import RoutedExperts, check_pickle_version, storing_as, wrap
-from .row import columns_of, routing_of, verify_checksum
+from .row import sample_of_row
 from .token_ids import frozen_token_ids
 from .token_values import TokenValues, read_token_values
 
@@ -90,10 +90,11 @@ class Sample:
         """The sample in one row of a file that `save` wrote, as another library read it.
 
         Args:
-            row: A row as pyarrow, pandas, `datasets` or Ray Data give it. Further columns are ignored.
+            row: A row as pyarrow, pandas, polars, `datasets` or Ray Data give it.
 
         Returns:
-            A sample that equals the saved one, and shares no memory with the row.
+            The saved sample, which shares no memory with the row. Its `extra` has each column that is not ours, unless
+            it is null there or is pandas' index.
 
         Raises:
             FormatError: A column is absent or malformed, the row is of a newer format version, or it does not match
@@ -107,10 +108,7 @@ class Sample:
             >>> Sample.from_row(pandas.read_parquet("rollouts.parquet").iloc[0])
             Sample(tokens=3, routing=None)
         """
-        columns = columns_of(row)
-        sample = cls(columns["token_ids"], routing_of(columns))
-        verify_checksum(columns, sample.token_ids, sample.routing)
-        return sample
+        return sample_of_row(cls, row)
 
     @property
     def routing(self) -> RoutedExperts | None:

@@ -1,13 +1,26 @@
 #!/usr/bin/env bash
-# Usage: run.sh WHEEL. Reads the wheel's Parquet files with Hugging Face's `datasets`, offline.
+# Usage: run.sh WHEEL [all]. Reads the wheel's Parquet files with polars and Hugging Face's `datasets`, offline.
+# "all" adds the tests of files on the oldest pyarrow and numpy that the package allows.
 set -euo pipefail
-wheel=$(realpath "$1")
+wheel=$(realpath "${1:?usage: run.sh WHEEL [all]}")
 cd "$(dirname "$0")/../../.."
-venv=.venvs/files
+source tests/integration/torch_env.sh
+prepare_torch_venv "$wheel" # for `with_format("torch")`
+python=$TORCH_VENV/bin/python
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
 
-[ -x $venv/bin/python ] || "${PYTHON:-python3}" -m venv $venv
-$venv/bin/python -m pip install --quiet --no-compile datasets==5.2.0 pyarrow==27.0.0 pandas==3.1.2 pytest
-$venv/bin/python -m pip install --quiet --force-reinstall --no-deps "$wheel"
+# with_packages FOLDER REQUIREMENT...: puts them ahead of the environment's own.
+with_packages() {
+    export PYTHONPATH=$PWD/.venvs/$1
+    "$python" -m uv pip install --quiet --python "$python" --target "$PYTHONPATH" "${@:2}"
+}
 
-HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 HF_UPDATE_DOWNLOAD_COUNTS=0 HF_HOME=$venv/cache \
-    $venv/bin/pytest -q --noconftest -o "pythonpath=tests tests/files" tests/integration/files
+with_packages files-newest --constraint "$TORCH_PINS" datasets==5.2.0 pandas==3.1.2 polars==2.2.0 pyarrow==27.0.0
+HF_DATASETS_OFFLINE=1 HF_UPDATE_DOWNLOAD_COUNTS=0 HF_HOME=$scratch \
+    "$python" -m pytest -q --noconftest -o "pythonpath=tests tests/files" tests/integration/files
+
+if [ "${2:-}" = all ]; then
+    with_packages files-oldest hypothesis==6.179.0 numpy==1.26.4 pandas==2.2.3 pyarrow==16.1.0
+    "$python" -m pytest -q tests/files
+fi

@@ -1,6 +1,7 @@
 import datasets
+import polars
 import pytest
-from saved_samples import FIXTURE, SAMPLES
+from saved_samples import FIXTURE, SAMPLES, described
 
 from routed_experts import Sample, load, save
 
@@ -16,9 +17,10 @@ def dataset(*paths, **options):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize("form", [None, "numpy", "arrow"])
+@pytest.mark.parametrize("form", [None, "numpy", "torch", "arrow"])
 def test_rows_become_samples(form, streaming):
-    assert [Sample.from_row(row) for row in dataset(FIXTURE, streaming=streaming).with_format(form)] == SAMPLES
+    rows = dataset(FIXTURE, streaming=streaming).with_format(form)
+    assert described(map(Sample.from_row, rows)) == described(SAMPLES)
 
 
 def test_files_of_different_content_join(tmp_path):
@@ -32,4 +34,15 @@ def test_files_of_different_content_join(tmp_path):
 def test_a_file_that_datasets_rewrote_loads(tmp_path):
     rows = dataset(FIXTURE).map(lambda row: {"length": len(row["token_ids"])}).filter(lambda row: row["length"] > 2)
     rows.to_parquet(tmp_path / "long.parquet")
-    assert list(load(tmp_path / "long.parquet")) == [sample for sample in SAMPLES if len(sample) > 2]
+    wanted = [sample.with_extra(length=len(sample)) for sample in SAMPLES if len(sample) > 2]
+    assert described(load(tmp_path / "long.parquet")) == described(wanted)
+
+
+def test_polars_reads_and_rewrites_a_file(tmp_path):
+    frame = polars.read_parquet(FIXTURE)
+    assert frame["logprobs"].dtype == polars.List(polars.Float32)
+    assert frame["generated"].list.sum()[0] == SAMPLES[0].generated.sum()
+    assert described(map(Sample.from_row, frame.iter_rows(named=True))) == described(SAMPLES)
+    frame.with_columns(step=7).write_parquet(tmp_path / "stepped.parquet")
+    wanted = [sample.with_extra(step=7) for sample in SAMPLES]
+    assert described(load(tmp_path / "stepped.parquet")) == described(wanted)
