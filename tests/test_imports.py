@@ -12,6 +12,8 @@ import routed_experts
 PACKAGE = Path(routed_experts.__file__).parent
 LAYERS = ["_core", "_model", "_replies", "_training", "_files"]
 FRONT_ENDS = ["verifiers", "_replay", "torch", "_cli"]
+# These know nothing of routing, and a front end may share them.
+PLUMBING = ("routed_experts._model.text.", "routed_experts._files.atomic.")
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -46,6 +48,7 @@ def test_each_folder_imports_only_what_it_may():
         if own in LAYERS:
             assert used <= set(LAYERS[: LAYERS.index(own) + 1]), module
         elif own in FRONT_ENDS:
+            used = {folder(name) for name in imported_by(module) if not name.startswith(PLUMBING)}
             assert used <= {*public, own, "verifiers", "_replay"}, module
 
 

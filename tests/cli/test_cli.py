@@ -1,4 +1,3 @@
-import ast
 import io
 import json
 import os
@@ -9,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import routed_experts
 from routed_experts._cli import failure
 from routed_experts._model import errors
 from wire import GRANITE, REPLIES, body, chat, expected, one_layer, rows, saved, vllm
@@ -171,12 +169,19 @@ def test_every_remedy_has_the_commands_own_words():
     assert [advice for advice in failure.ADVICE.values() if "=" in (advice or "")] == []
 
 
-def test_the_command_uses_only_the_public_api():
-    folder, used = Path(failure.__file__).parent, set()
-    for path in folder.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom):
-                assert node.level <= len(path.relative_to(folder).parts), path
-                assert not (node.module or "").startswith("routed_experts._"), path
-                used |= {alias.name for alias in node.names if node.module == "routed_experts"}
-    assert used - {*routed_experts.__all__} == {"__version__"}
+def test_inspect_shows_a_dense_layer_that_holds_real_ids(run):
+    config = {"num_hidden_layers": 24, "num_experts_per_tok": 8, "n_routed_experts": 32, "first_k_dense_replace": 1}
+    Path("config.json").write_text(json.dumps(config))
+    status, out, _ = run("inspect", REPLIES / CHAT, "--config", ".")
+    assert (status, "not_dense" in out, "layer 0" in out) == (1, True, True)
+
+
+@pytest.mark.parametrize("command", ["decode", "inspect"])
+@pytest.mark.parametrize("in_a_reply", [True, False])
+def test_ids_that_were_wrapped_to_a_byte_are_refused(run, command, in_a_reply):
+    ids = (np.arange(64 * 2 * 2) % 256).astype(np.uint8).reshape(64, 2, 2)
+    np.save(array := io.BytesIO(), ids)
+    given = body(chat(60, 5, vllm(ids))) if in_a_reply else array.getvalue()
+    status, _, err = run(command, "in", "--layout", "2,2,512", given=given)
+    assert (status, "wrapped" in err) == (2, True)
+    assert run(command, "in", "--layout", "2,2,256")[0] == 0

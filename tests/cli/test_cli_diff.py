@@ -32,7 +32,10 @@ def test_equal_tokens_are_compared_throughout(run):
     assert run("diff", "a", "a")[0] == 0
     status, out, err = run("diff", "a", "b", "--json")
     assert (status, err) == (1, "")
+    overlap = np.mean([len({*a[0]} & {*b[0]}) / len(a[0]) for a, b in zip(IDS, changed_at(2, 7), strict=True)])
+    assert f"overlap {overlap:.4f}" in run("diff", "a", "b")[1]
     assert json.loads(out) == {
+        "overlap": pytest.approx(overlap),
         **{"compared": 9, "changed_tokens": 2, "per_layer": [2], "first_changed": 2},
         **{"token_rate": 2 / 9, "router_rate": 2 / 9, "tokens_checked": 10, "tokens_differ_at": None},
     }

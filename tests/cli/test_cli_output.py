@@ -122,6 +122,13 @@ def test_no_input_is_overwritten(run, command, config):
     assert (Path("config.json").read_text(), Path("same").read_bytes()) == (CONFIG, saved(CHAT))
 
 
+def test_an_output_is_on_the_disk_before_it_takes_its_name(run, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_size, os.path.exists("out.npy"))))
+    run("decode", "in", "-o", "out.npy", given=saved(CHAT))
+    assert synced == [(os.path.getsize("out.npy"), False)]
+
+
 def test_the_plot_states_its_tokens_and_sets_starved_against_overloaded():
     counts = np.array([[0, 250, 1000, 4000, 750, 0], [0] * 6])
     axes = draw([Load(counts, top_k=2)]).axes[0]

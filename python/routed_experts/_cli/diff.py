@@ -29,7 +29,7 @@ def run(args: Namespace) -> int:
 
     notes = _notes_on_tokens(checked, fork)
     if args.json:
-        rates = {"token_rate": found.token_rate, "router_rate": found.router_rate}
+        rates = {name: getattr(found, name) for name in ("token_rate", "router_rate", "overlap")}
         print(json.dumps({**asdict(found), **rates, "tokens_checked": len(checked), "tokens_differ_at": fork}))
         if fork is not None:
             complain(notes[0])
@@ -62,6 +62,7 @@ def _show(a: Decoded, b: Decoded, found: Diff, notes: list[str]) -> None:
     for note in notes:
         print(note)
     if found.changed_tokens:
+        print(f"overlap {found.overlap:.4f}: the mean share of a router's experts that both chose")
         print(f"first change at position {found.first_changed}\nlayer  changed")
     for layer, count in enumerate(found.per_layer):
         if count:

@@ -12,6 +12,7 @@ from .reading import Decoded
 from .terminal import counted
 
 _ANY_EXPERT = 1 << 15
+_BYTE_VALUES = 256
 # Far above any model's layers times experts. A few bytes of input must not ask for gigabytes of counters.
 _MAX_COUNTERS = 1 << 22
 _PROBLEMS_SHOWN = 20
@@ -26,6 +27,11 @@ class Findings:
     is_layout_inferred: bool
     report: Report
     load: NDArray[np.int64]
+
+    @property
+    def could_be_wrapped(self) -> bool:
+        """Whether the ids all fit a byte, although the model's do not."""
+        return bool(np.asarray(self.decoded.routing).max(initial=0) < _BYTE_VALUES < self.layout.num_experts)
 
     def as_json(self) -> dict[str, Any]:
         routing = self.decoded.routing

@@ -92,6 +92,8 @@ def _inspect_item(item: Item, args: Namespace, layout: MoeLayout | None) -> Iter
         result: Findings | str
         try:
             result = examine(opened.decode(label, choice, args), layout)
+            if layout is not None and result.could_be_wrapped:  # only the true layout can tell
+                Opened(item, layout).decode(label, choice, args)
         except FAILURES as error:
             result = describe(error, label)
         yield _Outcome(item.label, choice, result)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from routed_experts import MoeLayout, Reply, RoutedExperts, RoutingError, Sample, read
+from routed_experts import MoeLayout, Reply, RoutedExperts, RoutingError, Sample, loads, read
 
 from .failure import FAILURES, describe
 from .inputs import Chunks, Dump, Item, read_items
@@ -47,7 +47,7 @@ class Opened:
         if isinstance(content, BaseException):
             raise content
         if not isinstance(content, (Sample, Dump, np.ndarray)):
-            content = read(iter(content) if isinstance(content, Chunks) else content, layout=layout)
+            content = read(map(loads, content) if isinstance(content, Chunks) else content, layout=layout)
         self._content: Any = content
         self._layout = layout
         self.choices = (content.choices if isinstance(content, Reply) else ()) or (0,)
@@ -82,7 +82,8 @@ def selected(items: Iterable[Item], wanted: int | None, name: str) -> Iterator[I
     if isinstance(item.content, BaseException):  # the file ended in an error, so its length is not known
         yield item
     else:
-        hint = ". A list from SGLang's /generate is one reply: use --choice" * (type(item.content) is list)
+        is_list = isinstance(item.content, bytes) and item.content.startswith(b"[")
+        hint = ". A list from SGLang's /generate is one reply: use --choice" * is_list
         yield Item(name, RoutingError(f"--reply must be from 0 to {index} for this file, got {wanted}{hint}"))
 
 

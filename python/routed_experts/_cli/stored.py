@@ -36,12 +36,13 @@ def stored_routing(content: Sample | Dump | NDArray[Any], args: Namespace, layou
 
 def _array_routing(ids: NDArray[Any], args: Namespace) -> RoutedExperts:
     """An array has lost its start and the mark on its filler row, so they come from the flags and from its zeros."""
-    start = args.start or 0
-    routing = RoutedExperts.from_numpy(ids, start=start)
+    # Bytes stay bytes, so that ids that were wrapped to fit them are still refused.
+    start, dtype = args.start or 0, "uint8" if ids.dtype == np.uint8 else "int16"
+    routing = RoutedExperts.from_numpy(ids, dtype=dtype, start=start)
     rows, _, top_k = routing.shape
     # No router chooses expert 0 twice. With top_k 1, only the lengths can tell filler from a real row.
     if rows and (start + rows == _token_count(args) or (top_k > 1 and not ids[-1].any())):
-        return RoutedExperts.from_numpy(ids, start=start, padding=1)
+        return RoutedExperts.from_numpy(ids, dtype=dtype, start=start, padding=1)
     return routing
 
 

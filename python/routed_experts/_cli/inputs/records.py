@@ -1,126 +1,114 @@
-"""Cuts a text into JSON values and streams of events, however it is laid out. Damage loses only its own record."""
+"""Divides a text into JSON values and streams of events. Damage loses only the record that it is in."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from itertools import islice
+from typing import Any, NamedTuple
 
-from .text import Text
+from routed_experts import FormatError, RoutingError, read
 
-_EVENT_FIELD = re.compile(rb"(?:data|event|id|retry)?:")
-_LAST_EVENT = re.compile(rb"data: ?\[DONE\]")
-_OPENERS = (b"{", b"[")
-_LIST_OF_VALUES = re.compile(rb"\[\s*(?:\{(?!')|\[|$)")
+from .window import Window
+
+_OBJECT = re.compile(r"\{")
+_LIST_OF_OBJECTS = re.compile(r"\[[\[\s]*\{(?!')")
+_DONE = re.compile(r"\[DONE\]")
+_EVENT = re.compile(r"(?:data|event|id|retry)?:")
+_END_OF_EVENTS = re.compile(r"\ndata: ?\[DONE\]|\n(?=\{)")
+_END_OF_LINE = re.compile(r"\n")
 # What may follow a value on its line: nothing, or the next value. The comma is for members copied out of a list.
-_PROPER_END = re.compile(rb"\s*,?\s*(?:\xef\xbb\xbf)?(?:[\[{]|$)")
-_QUOTED_BYTES = 4096
+_PROPER_END = re.compile(r"[ \t]*,?[ \t]*(?:\xef\xbb\xbf|[\[\]{\r\n]|\Z)")
+_SPREADS_OVER_LINES = re.compile(r"[\[{][ \t\r]*\n")
+_REPLY_KEY = re.compile(rb'"(?:choices|meta_info)"\s*:')
+_SIGN_OF_A_CHUNK = re.compile(rb'"(?:delta"|finish_reason"\s*:\s*null|choices"\s*:\s*\[\s*\])')
+# Strict enough that it does not turn up by chance in binary data.
+_START_OF_A_RECORD = r'(?:\xef\xbb\xbf)?(?:(?:\[\s*){0,2}\{\s*"[ -~]{0,99}?"\s*:|data:|\[DONE\])'
 
 
-@dataclass
-class Record:
-    """Damaged text is "json" too, since the parser will say what is wrong. A "damaged list" says so in `text`."""
-
-    kind: Literal["json", "events", "list start", "list end", "damaged list"]
+class Record(NamedTuple):
     line: int
-    text: bytes = b""
+    text: bytes
+    value: Any = None
+    """The JSON as Python parses it, only to tell what kind it is. None for events, damage and most replies."""
+    last_damaged_line: int | None = None
 
 
-def records(text: Text) -> Iterator[Record]:
-    """The members of a list at the top level come one by one, so that a list of any length streams."""
-    previous = None
-    line_of_last_object = None  # if it was all on one line
-    while first := text.skip_blanks():
-        if _EVENT_FIELD.match(text.peek(6)):
-            events = _events(text)
-            # Comments may follow the end of a stream.
-            if previous != "events" or b"data:" in events.text:
-                yield events
-            previous = "events"
-            continue
-        if _LIST_OF_VALUES.match(text.peek(1024)):
-            yield from _list(text)
-        elif first in _OPENERS:
-            line = text.line
-            # In JSON Lines the line's end is the object's, which saves matching its brackets.
-            is_next_line = first == b"{" and line_of_last_object == line - 1
-            whole_line = text.take_line_if_it_ends_with(b"}") if is_next_line else None
-            yield _value(text) if whole_line is None else Record("json", line, whole_line)
-            line_of_last_object = line if text.line == line else None
+class JsonList(NamedTuple):
+    """Its members come one by one, so it may be of any length. They must be used up before the next record."""
+
+    line: int
+    members: Iterator[Record | FormatError]
+
+
+def records(text: Window) -> Iterator[Record | JsonList]:
+    next_json_line = None
+    while text.next_character():
+        line = text.line
+        if text.begins_with(_EVENT):
+            yield Record(line, b"".join(text.take_through(_END_OF_EVENTS)))
+            while text.next_character() == ":":  # comments after a stream's end are not another stream
+                list(text.take_through(_END_OF_LINE))
+        elif text.begins_with(_DONE):
+            yield Record(line, text.take(len("[DONE]")))
+        elif text.begins_with(_LIST_OF_OBJECTS):
+            yield JsonList(line, _members(text))
+        elif text.column == 0 and (size := _reply_on_this_line(text, is_json_lines=line == next_json_line)):
+            yield Record(line, text.take(size))
+            next_json_line = line + 1
+        elif text.begins_with(_OBJECT) and (found := text.json_value()) and text.begins_with(_PROPER_END, found[1]):
+            yield Record(line, text.take(found[1]), found[0])
+            _skip_comma(text)
         else:
-            yield _other_text(text, is_preamble=previous is None)
-        previous = "other"
+            yield _damaged(text)
 
 
-def _value(text: Text) -> Record:
-    line, column = text.line, text.column
-    size, is_complete = text.measure_value()
-    if not is_complete:
-        return _damaged(text, size, column if text.peek(1024).strip() in _OPENERS else None)
-    return Record("json", line, text.take(size) + _surplus_on_line(text))
+def _reply_on_this_line(text: Window, *, is_json_lines: bool) -> int:
+    """The size of the line if it is one whole reply, or else 0. This spares Python an object for each id or logprob."""
+    line = text.rest_of_line().rstrip() if text.begins_with(_OBJECT) else b""
+    if not line.endswith(b"}") or not _REPLY_KEY.search(line) or _SIGN_OF_A_CHUNK.search(line):
+        return 0
+    try:
+        if not is_json_lines:  # it could be several replies, or the start of one
+            read(line, max_seq_len=0)
+    except RoutingError:
+        return 0
+    return len(line)
 
 
-def _surplus_on_line(text: Text) -> bytes:
-    """Takes what should not follow a value, such as the members of an object that damage closed too soon."""
-    if not _PROPER_END.match(text.peek(1024)):
-        return text.skip_line()
-    if text.peek(1) == b",":
-        text.take(1)
-    return b""
-
-
-def _list(text: Text) -> Iterator[Record]:
-    line = member_line = text.line
+def _members(text: Window) -> Iterator[Record | FormatError]:
+    list_line = text.line
     text.take(1)
-    yield Record("list start", line)
-    while (first := text.skip_blanks()) in _OPENERS:
-        member_line = text.line
-        size, is_complete = text.measure_value()
-        if is_complete:
-            yield Record("json", member_line, text.take(size))
-            if (first := text.skip_blanks()) != b",":
+    while (first := text.next_character()) not in ("]", ""):
+        line = text.line
+        if found := text.json_value():
+            yield Record(line, text.take(found[1]), found[0])
+            if not _skip_comma(text) and (first := text.next_character()) != "]":
                 break
-            text.take(1)
         else:
-            # Only if members have lines of their own is there a way to find the next one.
-            yield _damaged(text, size, None if member_line == line else text.column)
-            if member_line == line or not text.skip_blanks():
-                yield Record("list end", line)
+            yield _damaged(text, or_at=r"|\n(?=\])")
+            # The next member can be found only if members have lines of their own.
+            if line == list_line or not text.next_character():
                 return
-    if first == b"]":
-        last_line = text.line
+    if first != "]":
+        yield FormatError("the list is cut off, or a comma is missing")
+    elif text.begins_with(_PROPER_END, after=1):
         text.take(1)
-        if _surplus_on_line(text):
-            yield Record("damaged list", last_line, b"other text follows its end")
-    elif first in (*_OPENERS, b""):
-        yield Record("damaged list", member_line, b"it is cut off, or a comma is missing")
+        _skip_comma(text)
     else:
-        yield Record("damaged list", text.line, b"a member is not a JSON object: " + text.skip_line()[:40].strip())
-    yield Record("list end", line)
+        _damaged(text)
+        yield FormatError("the list is damaged: other text follows its end")
 
 
-def _damaged(text: Text, size: int, column: int | None) -> Record:
-    """Skips the line. With the `column` of a value that spans lines, skips on to the next value that starts there."""
-    line, known = text.line, text.front(size)
-    text.skip_line()
-    if column is None:
-        return Record("json", line, known.partition(b"\n")[0])
-    while (first := text.skip_blanks()) and not (text.column <= column and first in _OPENERS):
-        if first == b"]" and text.column < max(column, 1) and text.peek(3).strip() == b"]":
-            break
-        text.skip_line()
-    return Record("json", line, known)
+def _skip_comma(text: Window) -> bytes:
+    return text.take(1) if text.next_character() == "," else b""
 
 
-def _other_text(text: Text, *, is_preamble: bool) -> Record:
-    """One line. What comes before any JSON is one record, so that an HTML page is one error and not hundreds."""
-    line, head = text.line, text.skip_line()
-    while is_preamble and text.skip_blanks() not in (*_OPENERS, b"") and text.peek(5) != b"data:":
-        head = (head + text.skip_line())[:_QUOTED_BYTES]
-    return Record("json", line, head)
-
-
-def _events(text: Text) -> Record:
-    line, lines = text.line, [text.take_line()]
-    while not _LAST_EVENT.match(lines[-1]) and text.peek(1) not in (b"{", b""):
-        lines.append(text.take_line())
-    return Record("events", line, b"".join(lines))
+def _damaged(text: Window, or_at: str = "") -> Record:
+    """Skips to the next line that begins a record, and keeps enough of the text for the parser to name the fault."""
+    line = text.line
+    # In a value that was pretty-printed, deeper lines are its own members.
+    indent = f"{{0,{text.column}}}" if text.begins_with(_SPREADS_OVER_LINES) else "*"
+    parts = text.take_through(re.compile(rf"\n[ \t]{indent}(?={_START_OF_A_RECORD}){or_at}"))
+    last = head = b"".join(islice(parts, 2))
+    for part in parts:
+        last = part or last
+    return Record(line, head.rstrip(), None, text.line - last[len(last.rstrip()) :].count(b"\n"))

@@ -4,13 +4,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from routed_experts import RoutingError, loads
 
 from .item import Chunks, Item
-
-END_OF_STREAM = object()
 
 # Routing and usage may come after the chunk that finishes a choice, and no mark need follow them. So a stream is
 # taken to be over once this much other text has passed. That also bounds how much is held back behind it.
@@ -18,25 +16,31 @@ _IDLE_BYTES = 16 << 20
 _IDLE_BYTES_IF_UNFINISHED = 64 << 20
 
 
+class Found(NamedTuple):
+    """An item, with the size of its text, and its JSON if that has been parsed."""
+
+    item: Item
+    size: int = 0
+    value: Any = None
+
+
 @dataclass
 class _Stream:
     request: str | None
     chunks: Chunks = field(default_factory=Chunks)
-    is_finished: dict[Any, bool] = field(default_factory=dict)
-    last_seen: int = 0
+    is_finished: dict[str, bool] = field(default_factory=dict)
+    """By the index of the choice."""
+    idle_after: int = 0
+    """The position in the file from which no more chunks are expected."""
 
     def is_continued_by(self, chunk: Any) -> bool:
         return not any(self.is_finished.get(index) and _has_output(choice) for index, choice in _choices(chunk))
 
-    def add(self, chunk: Any, position: int) -> None:
-        self.chunks.append(chunk)
-        self.last_seen = position
+    def add(self, text: bytes, chunk: Any, position: int) -> None:
+        self.chunks.append(text)
         for index, choice in _choices(chunk):
             self.is_finished[index] = self.is_finished.get(index) or _status(choice).get("finish_reason") is not None
-
-    def is_idle(self, position: int) -> bool:
-        limit = _IDLE_BYTES if all(self.is_finished.values()) else _IDLE_BYTES_IF_UNFINISHED
-        return position - self.last_seen > limit
+        self.idle_after = position + (_IDLE_BYTES if all(self.is_finished.values()) else _IDLE_BYTES_IF_UNFINISHED)
 
 
 class _Joiner:
@@ -48,15 +52,15 @@ class _Joiner:
         self._latest_request: str | None = None
         self._position = 0
 
-    def add(self, item: Item, size: int) -> None:
+    def add(self, item: Item, size: int, value: Any) -> None:
         self._position += size
-        if self._open and type(item.content) is bytes:  # the last chunk of a stream can look like a whole reply
-            with suppress(RoutingError):
-                item.content = loads(item.content)
-        if item.content is END_OF_STREAM:
+        if self._open and value is None and isinstance(item.content, bytes):
+            with suppress(RoutingError):  # the last chunk of a stream can look like a whole reply
+                value = loads(item.content)
+        if item.content == b"[DONE]":
             self._open.pop(self._latest_request, None)
-        elif _choices(item.content) or _is_late_chunk(item.content):
-            self._add_reply_or_chunk(item)
+        elif _choices(value) or _is_late_chunk(value):
+            self._add_reply_or_chunk(item, value)
         else:
             self.waiting.append((item, None))
 
@@ -64,33 +68,33 @@ class _Joiner:
         while self.waiting:
             stream = self.waiting[0][1]
             if stream is not None and self._open.get(stream.request) is stream:
-                if not stream.is_idle(self._position):
+                if self._position <= stream.idle_after:
                     return
                 del self._open[stream.request]
             yield self.waiting.popleft()[0]
 
-    def _add_reply_or_chunk(self, item: Item) -> None:
-        request = _request_id(item.content)
-        if request is None and _is_late_chunk(item.content) and len(self._open) == 1:
+    def _add_reply_or_chunk(self, item: Item, value: Any) -> None:
+        request = _request_id(value)
+        if request is None and _is_late_chunk(value) and len(self._open) == 1:
             [request] = self._open
         self._latest_request = request
         stream = self._open.get(request)
-        if stream is None or not stream.is_continued_by(item.content):
-            if not is_partial_chunk(item.content):
+        if stream is None or not stream.is_continued_by(value):
+            if not is_partial_chunk(value):
                 self._open.pop(request, None)
                 self.waiting.append((item, None))
                 return
             stream = self._open[request] = _Stream(request)
             self.waiting.append((Item(item.label, stream.chunks), stream))
-        stream.add(item.content, self._position)
+        stream.add(item.content, value, self._position)
 
 
-def with_streams_joined(items: Iterator[tuple[Item, int]]) -> Iterator[Item]:
-    """`items` come with the sizes of their texts. A stream takes the place of its first chunk."""
+def with_streams_joined(found: Iterator[Found]) -> Iterator[Item]:
+    """A stream takes the place of its first chunk."""
     joiner = _Joiner()
     try:
-        for item, size in items:
-            joiner.add(item, size)
+        for each in found:
+            joiner.add(*each)
             yield from joiner.take_complete()
     except Exception:  # such as gzip data that is cut off: what came before it is not lost
         yield from (item for item, _ in joiner.waiting)
