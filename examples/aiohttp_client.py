@@ -24,6 +24,7 @@ async def ask(
         "model": args.model,
         "messages": [{"role": "user", "content": question}],
         "n": args.n,
+        "logprobs": True,
         "return_token_ids": True,
         "return_routed_experts": True,  # for SGLang
         "return_meta_info": True,  # for SGLang, which otherwise sends only the first choice's routing
@@ -31,7 +32,7 @@ async def ask(
     try:
         async with session.post(f"{args.url}/v1/chat/completions", json=body) as response:
             reply = await rx.aread(response.content.iter_any(), layout=layout, size_hint=response.content_length)
-        return [reply.sample(choice, required=True) for choice in reply.choices]
+        return rx.share_prefixes(reply.sample(choice, required=True) for choice in reply.choices)
     except (rx.RoutingError, aiohttp.ClientError) as error:  # one failed question should not lose the others
         print(f"{question!r}: {type(error).__name__}: {error}", file=sys.stderr)
         return None

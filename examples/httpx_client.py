@@ -17,9 +17,10 @@ import routed_experts as rx
 
 def request_for(server: str, prompt: list[int], max_tokens: int) -> tuple[str, dict[str, Any]]:
     if server == "vllm":
-        return "/inference/v1/generate", {"token_ids": prompt, "sampling_params": {"max_tokens": max_tokens}}
-    sampling = {"max_new_tokens": max_tokens}
-    return "/generate", {"input_ids": prompt, "sampling_params": sampling, "return_routed_experts": True}
+        sampling = {"max_tokens": max_tokens, "logprobs": 0}
+        return "/inference/v1/generate", {"token_ids": prompt, "sampling_params": sampling}
+    wanted = {"return_logprob": True, "return_routed_experts": True}
+    return "/generate", {"input_ids": prompt, "sampling_params": {"max_new_tokens": max_tokens}, **wanted}
 
 
 def main() -> None:

@@ -35,6 +35,7 @@ def main() -> None:
         client.chat.completions.with_streaming_response.create(
             model=args.model,
             messages=[{"role": "user", "content": args.question}],
+            logprobs=True,
             extra_body={"return_token_ids": True, "return_routed_experts": True},
         ) as response,
     ):

@@ -65,7 +65,23 @@ def test_objects_that_hold_tokens_open():
     stored = pickle.loads((STORED.parent / "samples-1" / "objects.pickle").read_bytes())
     assert stored["sample"] == rx.Sample([7, 8, 9, 10], rx.RoutedExperts.from_numpy(IDS))
     assert stored["trajectory"].sample(pad=None) == stored["sample"]
+    for sample in (stored["sample"], stored["trajectory"].sample()):
+        assert (sample.generated, sample.logprobs, sample.extra) == (None, None, {})
+    assert (stored["batch"].generated, stored["batch"].logprobs, stored["batch"].layers) == (None, None, None)
     assert stored["batch"].token_ids.tolist() == [7, 8, 9, 10]
     stored["shard"].verify([9, 10])
     assert stored["shard"].ids[0, 0].tolist() == [1, 2]
     assert (stored["error"].expected, stored["error"].got) == (3, 1)
+
+
+def test_objects_with_a_loss_mask_and_shared_rows_open():
+    stored = pickle.loads((STORED.parent / "samples-2" / "objects.pickle").read_bytes())
+    first, second = stored["group"]
+    assert second == rx.Sample([7, 8, 11], IDS[:2])
+    assert first.routing_parts[0] is second.routing_parts[0]
+    stored["fork"].add(rx.Sample([7, 8, 9, 10], None, generated=[0] * 4, logprobs=[0] * 4))
+    for sample in (first, stored["fork"].sample(pad=None)):
+        assert sample == rx.Sample([7, 8, 9, 10], IDS)
+        assert (sample.generated.tolist(), sample.logprobs.tolist()) == ([0, 0, 1, 1], [0, 0, -0.5, -2])
+        assert sample.extra == {"reward": 1.0}
+    assert (stored["batch"].logprobs.tolist(), stored["batch"].layers) == ([0, 0, -0.5, -2], (1,))

@@ -1,8 +1,10 @@
 """A stand-in for vLLM or SGLang on loopback. It reads each request field only where the real server does."""
 
+import itertools
 import json
 import threading
 import zlib
+from collections import defaultdict
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -30,17 +32,23 @@ def template(messages):
     return [token for message in messages for token in (ROLES[message["role"]], *message["content"].encode())] + [2]
 
 
-def vllm_generate(request):
+def logprob_of(token):
+    return -token / 128
+
+
+def vllm_generate(request, index):
     prompt, start = request["token_ids"], request["sampling_params"].get("routed_experts_prompt_start", 0)
-    ids = completion_for(prompt)
+    ids = completion_for(prompt, index)[: request["sampling_params"]["max_tokens"]]
     last = {"index": 0, "finish_reason": "stop", "routed_experts": vllm(routing_for(prompt + ids)[start:])}
     if not request.get("stream"):
+        if request["sampling_params"].get("logprobs") is not None:
+            last["logprobs"] = _logprobs(ids)
         return {"choices": [{**last, "token_ids": ids}], "usage": {"prompt_tokens": len(prompt)}}, start
     choices = [{"index": 0, "finish_reason": None, "token_ids": ids[:-1]}, {**last, "token_ids": ids[-1:]}]
     return [{"choices": [choice]} for choice in choices], start
 
 
-def vllm_chat(request):
+def vllm_chat(request, _index):
     prompt, start = template(request["messages"]), request.get("routed_experts_prompt_start", 0)
     choices = _chat_choices(request, prompt)
     for choice, ids in choices:
@@ -50,15 +58,15 @@ def vllm_chat(request):
     return {"choices": [choice for choice, _ in choices], "prompt_token_ids": prompt_ids}, start
 
 
-def sglang_generate(request):
+def sglang_generate(request, index):
     prompt, start = request["input_ids"], request.get("routed_experts_start_len", 0)
-    ids = completion_for(prompt)
+    ids = completion_for(prompt, index)[: request["sampling_params"]["max_new_tokens"]]
     last = {"output_ids": ids, "meta_info": _meta_info(request, prompt, ids)}
     counts = {"prompt_tokens": len(prompt), "completion_tokens": 1, "finish_reason": None}
     return [{"output_ids": ids[:1], "meta_info": counts}, last] if request.get("stream") else last, start
 
 
-def sglang_chat(request):
+def sglang_chat(request, _index):
     prompt = template(request["messages"])
     choices = _chat_choices(request, prompt)
     for choice, ids in choices:
@@ -72,14 +80,22 @@ def sglang_chat(request):
 
 def _chat_choices(request, prompt):
     completions = [completion_for(prompt, index) for index in range(request.get("n", 1))]
-    return [
-        ({"index": index, "message": {"role": "assistant", "content": bytes(ids).decode()}}, ids)
-        for index, ids in enumerate(completions)
-    ]
+    choices = []
+    for index, ids in enumerate(completions):
+        message = {"role": "assistant", "content": bytes(ids).decode()}
+        logprobs = _logprobs(ids) if request.get("logprobs") else None
+        choices.append(({"index": index, "message": message, "logprobs": logprobs}, ids))
+    return choices
+
+
+def _logprobs(ids):
+    return {"content": [{"token": chr(token), "logprob": logprob_of(token), "top_logprobs": []} for token in ids]}
 
 
 def _meta_info(request, prompt, ids):
     meta_info = {"prompt_tokens": len(prompt), "completion_tokens": len(ids), "finish_reason": {"type": "stop"}}
+    if request.get("return_logprob"):
+        meta_info["output_token_logprobs"] = [[logprob_of(token), token, None] for token in ids]
     if request.get("return_routed_experts"):
         meta_info["routed_experts"] = sglang(routing_for(prompt + ids)[request.get("routed_experts_start_len", 0) :])
     return meta_info
@@ -94,7 +110,7 @@ ROUTES = {
 @contextmanager
 def serving(server_name):
     """Gives the base URL, and a list that receives the start of each request."""
-    starts = []
+    starts, repeats = [], defaultdict(itertools.count)
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -107,7 +123,7 @@ def serving(server_name):
             elif route is None or "too long" in str(request):
                 status, reply = 400, {"error": {"message": "the prompt is too long" if route else "no such route"}}
             else:
-                reply, start = route(request)
+                reply, start = route(request, next(repeats[str(request)]))  # the same request gets another answer
                 starts.append(start)
             if isinstance(reply, list):
                 self.send(status, b"".join(b"data: %s\n\n" % body(chunk) for chunk in reply) + b"data: [DONE]\n\n")

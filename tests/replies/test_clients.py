@@ -61,6 +61,21 @@ def test_a_conversation_of_token_ids(page, server):
     assert server.starts == [0, 6, 12]
 
 
+def test_groups_from_request_to_batch(page, server):
+    async def steps(prompts):
+        request = getattr(page, f"{server.name}_request")
+        async with aiohttp.ClientSession() as session:
+            return [await page.group(session, server.url, request, LAYOUT, prompt, 3) for prompt in prompts]
+
+    prompts = [list(range(1, length + 1)) for length in range(1, 21)]
+    for prompt, samples in zip(prompts, asyncio.run(steps(prompts)), strict=True):
+        samples.sort(key=len)
+        assert len({id(sample.routing_parts[0]) for sample in samples}) == 1
+        for index, sample in enumerate(samples):
+            assert_sample(sample, answered(prompt, index))
+    assert server.starts == [start for prompt in prompts for start in [0, *[len(prompt) - 1] * 3]]
+
+
 def test_an_error_body_is_quoted(page, server):
     with pytest.raises(rx.FormatError, match="no such route"):
         run_rollout(page, server.url, lambda *_: ("/elsewhere", {}), iter([]))

@@ -16,7 +16,7 @@ class Sharding:
     """Which tokens of a micro-batch one rank of a trainer holds.
 
     Samples are padded, then cut for context parallelism, and what is left is cut again for sequence parallelism.
-    docs/shards.md has the values for each training framework.
+    docs/batches.md has the values for each training framework.
 
     Args:
         cp: `(rank, size)` of context parallelism.

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from routed_experts import RoutedExperts, Sample, save
+from routed_experts import RoutedExperts, Sample, save, share_prefixes
 
 ROOT = Path(__file__).parents[3]
 REPLIES = ROOT / "tests" / "data" / "replies"
@@ -57,6 +57,33 @@ def test_a_task_reads_its_argument_in_place_and_returns_a_view(example, routing)
     rows, is_shared = ray.get(tail.remote(reference, [reference]))
     assert rows == routing[10:]
     assert is_shared
+
+
+def test_a_group_is_one_object_that_holds_its_prompt_once(example):
+    ray, random = example.ray, np.random.default_rng(0)
+    prompt, generated = random.integers(0, 32, (8_192, 48, 8), np.int16), np.arange(8_704) >= 8_192
+    group = share_prefixes(
+        Sample(
+            np.where(generated, index, 99),
+            np.concatenate([prompt, random.integers(0, 32, (512, 48, 8), np.int16)]),
+            generated=generated,
+            logprobs=np.where(generated, -random.random(8_704), 0),
+            extra={"reward": index},
+        )
+        for index in range(16)
+    )
+    reference = ray.put(group)
+    passed_on = ray.remote(lambda samples: [sample.with_extra(step=1) for sample in samples]).remote(reference)
+    for got, sent in zip(ray.get(passed_on), group, strict=True):
+        assert (got, got.extra) == (sent, {**sent.extra, "step": 1})
+        assert np.array_equal(got.generated, sent.generated)
+        assert np.array_equal(got.logprobs, sent.logprobs)
+    for location in ray.experimental.get_object_locations([reference, passed_on]).values():
+        ratio = location["object_size"] / (2 * prompt.nbytes)
+        print(f"one Ray object: {ratio:.3f}x the rows that differ")
+        assert 1 < ratio < 1.1
+    first, second = (ray.get(reference)[index].routing_parts[0] for index in (0, 15))
+    assert np.shares_memory(np.asarray(first), np.asarray(second))
 
 
 def test_the_ranks_together_hold_every_row_of_the_replies_once(example):
