@@ -56,7 +56,10 @@ def test_values_come_back_with_their_types(values, given_as):
 
 
 def test_a_scalar_of_numpy_comes_back_as_pythons():
-    saved = [SMALL.with_extra(a=np.float32(0.5), b=np.uint8(3), c=np.True_), SMALL.with_extra(a=0.1, b=-1, c=False)]
+    saved = [
+        SMALL.with_extra(a=np.float32(0.5), b=np.array(3, np.uint8), c=np.True_),
+        SMALL.with_extra(a=0.1, b=-1, c=False),
+    ]
     wanted = [SMALL.with_extra(a=0.5, b=3, c=True), saved[1]]
     assert described(saved_and_loaded(saved)) == described(wanted)
 

@@ -49,7 +49,7 @@ def python_value(cell: Any) -> Any:
 
 
 def bulk_value(cell: Any) -> Any:
-    """As `python_value`, but long lists and bytes are not copied, and NaN is a null too."""
+    """As `small_value`, but long lists and bytes are not copied."""
     if hasattr(cell, "as_py") and cell.is_valid:
         if hasattr(cell, "as_buffer") and "string" not in str(cell.type):
             return memoryview(cell.as_buffer())
@@ -58,13 +58,20 @@ def bulk_value(cell: Any) -> Any:
             return values.to_numpy(zero_copy_only=False)
     if isinstance(cell, list) or getattr(cell, "ndim", 0) > 0:
         return cell
+    return small_value(cell)
+
+
+def small_value(cell: Any) -> Any:
+    """As `python_value`, for a column in which NaN can only be a null."""
     value = python_value(cell)
     return None if is_nan(value) else value
 
 
 def plain_scalar(value: Any) -> Any:
-    """Python's own bool, number or text for one of numpy's. Anything else stays as it is."""
-    return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufSU" else value
+    """Python's own bool, number or text for a scalar of numpy's or torch's. Anything else stays as it is."""
+    if getattr(value, "ndim", None) != 0 or not hasattr(value, "dtype"):
+        return value
+    return value.item() if getattr(value.dtype, "kind", "f") in "biufSU" else value  # torch's dtypes have no kind
 
 
 def is_nan(value: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .cells import bulk_value, cells_of, is_nan, python_value
+from .cells import bulk_value, cells_of, is_nan, python_value, small_value
 from .errors import FormatError
 from .routing import RoutedExperts
 
@@ -26,6 +26,7 @@ _REQUIRED = (
 )
 # Our columns in each version. Any other is the user's, so in version 1 one that is named "logprobs" is too.
 COLUMNS = {1: (*_REQUIRED, "checksum"), 2: (*_REQUIRED, "generated", "logprobs", "extra_nan_keys", "checksum")}
+_LONG = ("token_ids", "routing", "generated", "logprobs")
 # Narrowest first. int8 is for routing that has missing rows, whose ids are -1.
 STORED_TYPES: dict[str, np.dtype[Any]] = {"uint8": np.dtype("u1"), "int8": np.dtype("i1"), "int16": np.dtype("<i2")}
 # Parquet counts the bytes of a page in 31 bits. This leaves room for smaller rows beside it, and for compression.
@@ -77,16 +78,16 @@ def check_format_version(version: int) -> None:
 
 def _split(cells: Row) -> tuple[Row, dict[str, Any]]:
     """Our columns, with None for those that the row lacks, and the user's values."""
-    version = _integer(bulk_value(cells.get("format_version", FORMAT_VERSION)), "format_version")
+    version = _integer(small_value(cells.get("format_version", FORMAT_VERSION)), "format_version")
     check_format_version(version)
     if absent := [name for name in _REQUIRED if name not in cells]:
         raise FormatError(f"expected a row that save() wrote, got one without {', '.join(absent)}", field=absent[0])
     row: Row = dict.fromkeys(COLUMNS[FORMAT_VERSION])
-    row |= {name: bulk_value(cells.get(name)) for name in COLUMNS[version]}
+    row |= {name: (bulk_value if name in _LONG else small_value)(cells.get(name)) for name in COLUMNS[version]}
 
     # A library that gives lists as arrays, as pandas does, gives nulls as NaN. So `save` notes which NaNs are values.
     nan_is_null = hasattr(cells["token_ids"], "ndim")
-    nan_keys = python_value(row["extra_nan_keys"]) or []
+    nan_keys = row["extra_nan_keys"] or []
     if not isinstance(nan_keys, list):
         raise _unexpected("extra_nan_keys", "a list", nan_keys)
     extra = {}
@@ -132,10 +133,9 @@ def _routing(row: Row) -> tuple[RoutedExperts | None, FormatError | None]:
     return RoutedExperts.from_numpy(ids, dtype=dtype, start=start, padding=padding), size_error
 
 
-def _shape(value: Any) -> list[int]:
-    sizes = python_value(value)
+def _shape(sizes: Any) -> list[int]:
     if not isinstance(sizes, (list, tuple)) or len(sizes) != 3:
-        raise _unexpected("routing_shape", "[tokens, layers, top_k]", value)
+        raise _unexpected("routing_shape", "[tokens, layers, top_k]", sizes)
     return [_integer(size, "routing_shape") for size in sizes]
 
 

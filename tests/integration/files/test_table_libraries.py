@@ -1,6 +1,8 @@
 import datasets
+import fsspec
 import polars
 import pytest
+import torch
 from saved_samples import FIXTURE, SAMPLES, described
 
 from routed_experts import Sample, load, save
@@ -36,6 +38,13 @@ def test_a_file_that_datasets_rewrote_loads(tmp_path):
     rows.to_parquet(tmp_path / "long.parquet")
     wanted = [sample.with_extra(length=len(sample)) for sample in SAMPLES if len(sample) > 2]
     assert described(load(tmp_path / "long.parquet")) == described(wanted)
+
+
+def test_a_reward_that_is_a_tensor_goes_through_fsspec(tmp_path):
+    with fsspec.open(tmp_path / "out", "wb") as file:
+        save(file, [SAMPLES[0].with_extra(reward=torch.tensor([0.5, 1.0])[0])])
+    with fsspec.open(tmp_path / "out", "rb") as file:
+        assert described(load(file)) == described([SAMPLES[0].with_extra(reward=0.5)])
 
 
 def test_polars_reads_and_rewrites_a_file(tmp_path):
