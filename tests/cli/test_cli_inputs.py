@@ -163,7 +163,7 @@ def test_a_list_from_sglang_is_one_reply_with_choices(run):
 def test_two_streams_in_a_file(run, first, second, form):
     a, b = chunks_of(first), chunks_of(second)
     text = {
-        "sse": saved(first) + b": ping\n\n" + saved(second) + b": ping\n\n",
+        "sse": saved(first) + b": ping\n\ndata: [DONE]\n\n" + saved(second) + b": ping\n\n",
         "lines": b"\n".join(a + b),
         "lines with DONE": b"\n".join([*a, b"[DONE]", *b, b"[DONE]"]),
         "array": b"[%b]" % b",".join(a + b),

@@ -9,8 +9,9 @@ from routed_experts import MoeLayout, RoutingError
 
 from .failure import FAILED, complain
 from .inputs import read_items
+from .layout import layout_of
 from .output import refuse_if_input, reports_beside, writing
-from .reading import decode_item, decode_only, layout_of, selected
+from .reading import decode_item, decode_only, selected
 from .terminal import say
 
 

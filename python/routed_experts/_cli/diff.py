@@ -7,7 +7,8 @@ from dataclasses import asdict
 from routed_experts import AlignmentError, Diff, diff
 
 from .failure import FOUND_PROBLEMS, complain
-from .reading import Decoded, Tokens, decode_only, layout_of
+from .layout import layout_of
+from .reading import Decoded, Tokens, decode_only
 from .terminal import say
 
 OPTIONS_OF_B = ("choice", "reply", "start", "prompt_len", "completion_len")

@@ -11,10 +11,11 @@ from .failure import FAILED, FAILURES, FOUND_PROBLEMS, complain, describe
 from .findings import Findings, examine, lenient
 from .heatmap import TotalLoad, draw_in_terminal
 from .inputs import Item, read_items
+from .layout import layout_of
 from .output import refuse_if_input, reports_beside, writing
 from .plot import require_matplotlib, write_plot
 from .progress import Progress
-from .reading import Opened, layout_of, selected
+from .reading import Opened, selected
 from .terminal import say
 
 

@@ -13,6 +13,7 @@ from routed_experts import __version__
 
 from . import decode, diff, inspect, run
 from .failure import FAILED, FAILURES, complain, describe
+from .layout import add_layout_flags
 
 _FILE_HELP = "replies as JSON, JSON Lines or SSE, saved samples, or a .npy array; may be gzipped; - for standard input"
 _INTERRUPTED = 130
@@ -113,18 +114,6 @@ def _add_reply_options(command: argparse.ArgumentParser, default_choice: int | N
         ("--max-seq-len", "keep only the positions below N"),
     ]:
         command.add_argument(flag, type=int, metavar="N", help=meaning)
-    model = command.add_mutually_exclusive_group()
-    model.add_argument(
-        "--config", type=Path, help="the model's config.json or its folder; SGLang needs this or --layout"
-    )
-    model.add_argument("--layout", type=_three_numbers, metavar="L,K,E", help="layers, top-k and experts")
+    add_layout_flags(command)
     command.add_argument("--allow-surplus", action="store_true", help="drop rows past the last token")
     command.add_argument("--on-missing", choices=["raise", "fill"], default="raise", help="fill: -1 for an absent part")
-
-
-def _three_numbers(text: str) -> tuple[int, int, int]:
-    try:
-        layers, top_k, num_experts = map(int, text.split(","))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected three numbers such as 48,8,128, got {text!r}") from None
-    return layers, top_k, num_experts

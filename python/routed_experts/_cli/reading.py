@@ -64,12 +64,6 @@ class Opened:
         return Decoded(label, form, stored_routing(content, args, self._layout), tokens)
 
 
-def layout_of(args: Namespace) -> MoeLayout | None:
-    if args.config is not None:
-        return MoeLayout.from_config(args.config)
-    return None if args.layout is None else MoeLayout(*args.layout)
-
-
 def selected(items: Iterable[Item], wanted: int | None, name: str) -> Iterator[Item]:
     """The item that --reply asks for, or all of them."""
     if wanted is None:

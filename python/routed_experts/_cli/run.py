@@ -14,6 +14,7 @@ from pathlib import Path
 from routed_experts import MoeLayout, RoutingError
 
 from .failure import complain
+from .layout import add_layout_flags, layout_of
 
 # Python runs the sitecustomize.py in this folder as it starts, and that reads the variable.
 _STARTUP_FOLDER = str(Path(__file__).resolve().with_name("startup"))
@@ -31,9 +32,7 @@ def add_command(commands: argparse._SubParsersAction) -> None:  # type: ignore[t
         description="Run COMMAND. It, and every Python process under it, installs the drop-in on importing verifiers.",
         usage="%(prog)s [--config CONFIG | --layout L,K,E] [--transport {httpx,aiohttp}] -- COMMAND ...",
     )
-    model = command.add_mutually_exclusive_group()
-    model.add_argument("--config", type=Path, help="the model's config.json or its folder")
-    model.add_argument("--layout", metavar="L,K,E", help="layers, top-k and experts; SGLang needs this or --config")
+    add_layout_flags(command)
     command.add_argument(
         "--transport",
         choices=["httpx", "aiohttp"],
@@ -48,24 +47,12 @@ def run(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words or not words[0]:
         raise RoutingError("run needs a command, as in: routed-experts run -- python train.py")
-    environment = _environment(_layout(args), args.transport)
+    environment = _environment(layout_of(args), args.transport)
     try:
         return _become(words, environment)
     except OSError as error:
         complain(f"cannot run {words[0]!r}: {error.strerror}")
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-
-
-def _layout(args: argparse.Namespace) -> MoeLayout | None:
-    if args.config is not None:
-        return MoeLayout.from_config(args.config)
-    if args.layout is None:
-        return None
-    try:
-        layers, top_k, num_experts = map(int, args.layout.split(","))
-    except ValueError:
-        raise RoutingError(f"--layout: expected three numbers such as 48,8,128, got {args.layout!r}") from None
-    return MoeLayout(layers, top_k, num_experts)
 
 
 def _environment(layout: MoeLayout | None, transport: str) -> dict[str, str]:

@@ -14,6 +14,8 @@ _LIST_OF_OBJECTS = re.compile(r"\[[\[\s]*\{(?!')")
 _DONE = re.compile(r"\[DONE\]")
 _EVENT = re.compile(r"(?:data|event|id|retry)?:")
 _END_OF_EVENTS = re.compile(r"\ndata: ?\[DONE\]|\n(?=\{)")
+# A comment or a second end mark begins no new stream.
+_AFTER_EVENTS = re.compile(r":|data: ?\[DONE\]")
 _END_OF_LINE = re.compile(r"\n")
 # What may follow a value on its line: nothing, or the next value. The comma is for members copied out of a list.
 _PROPER_END = re.compile(r"[ \t]*,?[ \t]*(?:\xef\xbb\xbf|[\[\]{\r\n]|\Z)")
@@ -45,7 +47,7 @@ def records(text: Window) -> Iterator[Record | JsonList]:
         line = text.line
         if text.begins_with(_EVENT):
             yield Record(line, b"".join(text.take_through(_END_OF_EVENTS)))
-            while text.next_character() == ":":  # comments after a stream's end are not another stream
+            while text.next_character() and text.begins_with(_AFTER_EVENTS):
                 list(text.take_through(_END_OF_LINE))
         elif text.begins_with(_DONE):
             yield Record(line, text.take(len("[DONE]")))
