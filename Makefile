@@ -71,7 +71,7 @@ replay: wheel
 	tests/integration/transformers/granite.sh dist/*.whl
 
 FUZZ_SECONDS ?= 300
-FUZZ_TARGETS ?= npy_header envelopes body decode pieces
+FUZZ_TARGETS ?= npy_header envelopes body logprobs decode pieces
 # Without a sanitizer, cargo-fuzz runs on stable Rust.
 fuzz:
 	cargo fuzz --version || cargo install --locked cargo-fuzz

@@ -108,6 +108,15 @@ def reading_near_the_cap_never_aborts():
 
 
 @scenario
+def a_reader_leaves_the_hosts_allocator_alone():
+    rx.Reader()
+    before = status()
+    arrays = [np.ones(2 * MB, np.uint8) for _ in range(50)]
+    del arrays[:-1]
+    assert status() - before < 10 * MB
+
+
+@scenario
 def the_pool_can_be_emptied():
     size = large(20_000).nbytes
     before = status()

@@ -1,22 +1,21 @@
-//! The walk against jiter's own parser: whatever that accepts must give the same tree.
+//! The walk against jiter's own parser: whatever that accepts must give the same tree, and what we skip is checked.
 #![no_main]
 
 use jiter::JsonValue as Json;
-use routed_experts_core::wire::json::{self, Detail};
-use routed_experts_fuzz::tree::Tree;
+use routed_experts_core::wire::json::{self, Detail, Fault};
+use routed_experts_fuzz::tree::tree;
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
-    let describe = &|text: &[u8]| String::from_utf8_lossy(text).into_owned();
-    let mut tree = Tree { body, describe, skipped_text: false };
-    let whole = json::parse(body, &mut tree, Detail::Everything, None);
-    let lean = json::parse(body, &mut Tree { body, describe, skipped_text: false }, Detail::RoutingOnly, None);
-    assert!(whole.is_err() || lean.is_ok());
+    let (whole, lean) = (json::parse(body, Detail::Everything, None), json::parse(body, Detail::Reply, None));
+    // Only a reply refuses a payload that states something twice.
+    assert!(whole.is_ok() == lean.is_ok() || matches!(lean, Err(Fault::Refused(_))));
+    let got = tree(body, &|text| String::from_utf8_lossy(text).into_owned());
     match (Json::parse(body, true), whole) {
         // Compared as text, because NaN is not equal to itself.
-        (Ok(expected), Ok(got)) => assert_eq!(format!("{got:?}"), format!("{expected:?}")),
+        (Ok(expected), Ok(_)) => assert_eq!(format!("{got:?}"), format!("{:?}", Some(expected))),
         (Ok(_), Err(fault)) => assert!(format!("{fault:?}").contains("Limit"), "{fault:?}"),
-        // What lies inside routing text is for the decoder to refuse.
-        (Err(error), Ok(_)) => assert!(tree.skipped_text, "{error}"),
+        // What lies inside routing text is for the decoder to refuse. jiter has no value for a lone surrogate.
+        (Err(error), Ok(parsed)) => assert!(!parsed.routing.is_empty() || got.is_none(), "{error}"),
         (Err(_), Err(_)) => {}
     }
 });

@@ -4,11 +4,10 @@
 use std::sync::Arc;
 
 use routed_experts_core::decode::push::{BodyReader, Item};
-use routed_experts_core::wire::json::{self, Detail};
 use routed_experts_core::wire::{self, Envelope};
 use routed_experts_core::{IdType, Layout, Memory, Options, Plan, assemble};
 use routed_experts_fuzz::oracle::encode;
-use routed_experts_fuzz::tree::Tree;
+use routed_experts_fuzz::tree::tree;
 
 /// Decoding begins only after some kilobytes, so a few bytes of input stand for long pieces of routing.
 fn expand(input: &[u8]) -> Vec<u8> {
@@ -62,10 +61,7 @@ libfuzzer_sys::fuzz_target!(|input: (u8, [u16; 3], &[u8])| {
         return; // any other bytes are read as events, which must only not panic
     }
 
-    let parse = |body: &[u8], describe: &dyn Fn(&[u8]) -> String| {
-        let tree = json::parse(body, &mut Tree { body, describe, skipped_text: false }, Detail::Everything, None);
-        tree.ok().map(|tree| format!("{tree:?}"))
-    };
+    let parse = |body: &[u8], describe: &dyn Fn(&[u8]) -> String| tree(body, describe).map(|tree| format!("{tree:?}"));
     let whole = parse(&body, &|text| describe(Arc::new(text.to_vec()), &options));
     let in_pieces = read.ok().and_then(|()| {
         let [Item::Body(document) | Item::Event(_, document)] = &done[..] else { panic!("expected one document") };

@@ -1,5 +1,7 @@
 //! What the fuzz targets share.
 
+#[path = "../../rust/core/tests/lists/mod.rs"]
+pub mod lists;
 #[path = "../../rust/core/tests/oracle/mod.rs"]
 pub mod oracle;
 pub mod tree;

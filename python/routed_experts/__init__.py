@@ -25,6 +25,7 @@ from ._replies import (
     compose_split_routed_experts,
     decode,
     encode,
+    find_payloads,
     from_response,
     from_stream,
     loads,
@@ -76,6 +77,7 @@ __all__ = [
     "diff",
     "encode",
     "expert_load",
+    "find_payloads",
     "from_response",
     "from_stream",
     "load",
@@ -90,6 +92,7 @@ __all__ = [
     "stack",
 ]
 
-# Pickles name a class or a function by its module. With the public one, they outlive any move of the private files.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+# A pickle names a class by its module. With the public one, it outlives any move of the private files.
+_ERRORS = (AlignmentError, FormatError, InvalidRoutingError, LimitError, MissingRoutingError, RoutingError)
+for _pickled in (*_ERRORS, Batch, Diff, MoeLayout, Problem, Report, RoutedExperts, Sample, Shard, Sharding, Trajectory):
+    _pickled.__module__ = __name__

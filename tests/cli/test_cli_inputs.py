@@ -198,8 +198,6 @@ DAMAGED_LINES = [
 @pytest.mark.parametrize("place", [0, 1, 3])
 @pytest.mark.parametrize("line", DAMAGED_LINES, ids=range(len(DAMAGED_LINES)))
 def test_a_damaged_line_loses_only_itself(run, line, place):
-    if place == 0 and line in DAMAGED_LINES[:3]:
-        pytest.xfail("such a start is taken for UTF-16 or UTF-32")
     text = [GOOD] * 3
     text.insert(place, line)
     status, out, err = run("decode", "in", given=b"\n".join(text) + b"\n")

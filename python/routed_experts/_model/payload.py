@@ -19,7 +19,7 @@ _BASE64_HEAD = re.compile(rb"[A-Za-z0-9+/=]*")
 
 
 def to_source(payload: Payload, field: str, options: Options, like: Source | None = None) -> Source:
-    """`like` lends its layers and top_k to an empty list, which shows none."""
+    """An empty list has no shape: it takes that of `like`."""
     if isinstance(payload, _TEXT_TYPES):
         return Source.from_text(field, payload, options)
     if type(payload) is dict:

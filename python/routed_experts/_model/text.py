@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import string
 
 from .errors import FormatError
 
@@ -26,8 +27,12 @@ class Utf8:
             if len(piece) < _SIGNATURE_BYTES and not is_last:
                 self._head = bytes(piece)
                 return b""
-            self._encoding = json.detect_encoding(bytes(piece[:_SIGNATURE_BYTES]))
-            if self._encoding != "utf-8":
+            head = bytes(piece[:_SIGNATURE_BYTES])
+            self._encoding = json.detect_encoding(head)
+            # A log whose first line is damaged by zero bytes only looks like UTF-16: real JSON begins in ASCII.
+            if "utf-8" in self._encoding or head.decode(self._encoding, "replace")[:1] not in string.printable:
+                piece = piece[len(codecs.BOM_UTF8) :] if head.startswith(codecs.BOM_UTF8) else piece
+            else:
                 self._decoder = codecs.getincrementaldecoder(self._encoding)("surrogatepass")
         if self._decoder is None:
             return piece

@@ -1,12 +1,9 @@
 """From what a server sends to routing."""
 
+from .api import Reader, aread, find_payloads, from_response, from_stream, read
 from .body import loads
-from .encode import encode
-from .payloads import compose_split_routed_experts, decode, slice_routed_experts
-from .reader import Reader, aread, read
+from .payloads import compose_split_routed_experts, decode, encode, slice_routed_experts
 from .reply import Reply
-from .response import from_response
-from .stream import from_stream
 
 __all__ = [
     "Reader",
@@ -15,6 +12,7 @@ __all__ = [
     "compose_split_routed_experts",
     "decode",
     "encode",
+    "find_payloads",
     "from_response",
     "from_stream",
     "loads",

@@ -1,19 +1,26 @@
-"""From the bytes of a reply to Python objects."""
+"""From the bytes of a body or an event to what the core parses of them."""
 
-import json
 import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from .. import _core
-from .._model.errors import FormatError, LimitError
-from .._model.options import DEFAULTS
+from .._model.errors import FormatError, RoutingError
+from .._model.text import Utf8
+from .envelope import is_reply_or_error
+from .merge import Stream
+from .places import without_routing
 
 Body: TypeAlias = bytes | bytearray | memoryview | str
 BODY_TYPES = (bytes, str, bytearray, memoryview)
+# A body that begins so is JSON in UTF-8.
+JSON_OPENINGS = (b'{"', b"[{", b"{\n ", b"[\n ")
+Result = TypeVar("Result")
 
-_SSE_LINE = re.compile(rb"\s*(?:data|event|id|retry)?:")
+_JSON_START = re.compile(rb'\{\s*(?:["}]|$)|\[\s*(?:[]["{\d-]|null|true|false|$)|"')
+_SSE_LINE = re.compile(rb"(?:data|event|id|retry)?:")
 _HTML_TITLE = re.compile(rb"<title>([^<]{1,120})<", re.IGNORECASE)
+_LONGEST_QUOTE = 200
 
 
 def loads(body: Body) -> Any:
@@ -33,60 +40,89 @@ def loads(body: Body) -> Any:
         >>> bytes(loads(b'{"routed_experts": "AAAA"}')["routed_experts"])
         b'AAAA'
     """
-    return parse(body, DEFAULTS, routing_only=False)
-
-
-def parse(body: Body, options: _core.Options, *, routing_only: bool, guesses: list[_core.Text] | None = None) -> Any:
-    """With `routing_only`, token ids become ranges, logprobs None, and nested lists of routing a `Source`.
-
-    Given `guesses`, the end of long routing text is guessed, and the caller must confirm each text added to it.
-    """
-    if type(body) is not bytes or not body.startswith((b'{"', b"[{")):
-        body = to_utf8(body)
+    text = whole_utf8(body)
     try:
-        return _core.parse_json(body, routing_only, guesses, options)
-    except UnicodeError:
-        return _parse_leniently(body, memoryview)
+        return _core.loads(text)
     except FormatError as error:
-        raise _what_came_instead(body) or error from None
+        raise _what_came_instead(text) or error from None
 
 
-def parse_document(document: _core.Document, *, read_tokens: bool) -> Any:
-    """As `parse` with `routing_only`, for a body or an event whose routing text was decoded as it arrived."""
+def as_json(record: Any) -> Any:
+    """What `Reply.json` gives for a parsed reply or chunk, or for the JSON text of one."""
+    return without_routing(loads(bytes(record)) if isinstance(record, (bytes, _core.OwnedBytes)) else record)
+
+
+def whole_utf8(body: Body) -> bytes:
+    """Anything but `bytes` is copied, since it could change while it is read."""
+    if type(body) is bytes and body.startswith(JSON_OPENINGS):
+        return body
+    if not isinstance(body, BODY_TYPES):
+        raise TypeError(f"body must be bytes or str, got {type(body).__name__}")
+    if isinstance(body, memoryview) and type(body.obj) is bytes and body.c_contiguous and body.nbytes == len(body.obj):
+        body = body.obj
+    data = body.encode("utf-8", "surrogatepass") if isinstance(body, str) else bytes(body)
+    return bytes(Utf8().convert(data, is_last=True))
+
+
+def parse(document: _core.Document, options: _core.Options, guess: bool = False) -> Any:
     try:
-        return document.parse(read_tokens)
-    except UnicodeError:
-        return _parse_leniently(document.json, document.text)
+        return document.parse(options, guess)
     except FormatError as error:
         raise _what_came_instead(document.json) or error from None
 
 
-def to_utf8(body: Body) -> bytes:
-    """UTF-8 without a BOM. Anything but `bytes` is copied, since it could change while it is read."""
-    if isinstance(body, str):
-        return body.removeprefix("\ufeff").encode("utf-8", "surrogatepass")
-    if not isinstance(body, (bytes, bytearray, memoryview)):
-        raise TypeError(f"body must be bytes or str, got {type(body).__name__}")
-    if isinstance(body, memoryview) and type(body.obj) is bytes and body.c_contiguous and body.nbytes == len(body.obj):
-        body = body.obj
-    data = bytes(body)
-    encoding = json.detect_encoding(data)
-    if encoding == "utf-8":
-        return data
+def use_whole_body(document: _core.Document, options: _core.Options, use: Callable[[Any], Result]) -> Result:
+    """Parses a body in place, and gives what `use` makes of it.
+
+    Searching for the end of long routing text takes about as long as decoding it. So the end is guessed, and `use`
+    confirms it by decoding. Its outcome, be it a result or an error, stands only if every guess was right.
+    """
+    parsed = parse(document, options, True)
     try:
-        return to_utf8(data.decode(encoding, "surrogatepass"))
-    except UnicodeDecodeError as error:
-        raise FormatError(f"the body is cut off or is not valid {encoding}: {error.reason}") from None
+        result = use(parsed)
+    except RoutingError:
+        if document.guessed_right(options):
+            raise
+    else:
+        if document.guessed_right(options):
+            return result
+    return use(parse(document, options))
 
 
-def is_event_stream(body: bytes) -> bool:
-    return _SSE_LINE.match(body) is not None
+def add_event(stream: Stream, event: _core.Document, options: _core.Options) -> None:
+    """Gives the stream a server-sent event, unless that only keeps the connection alive."""
+    stream.needs_done = True
+    if event.event is None:  # a whole reply or an error body, sent after parsed chunks
+        if event.json:
+            stream.add(parse(event, options), event.json)
+            stream.is_done = True
+        return
+    data = event.json.strip()
+    if data == b"[DONE]":
+        stream.is_done = True
+        return
+    # Servers and proxies send events of other names as pings, which may hold anything.
+    may_be_ping = event.event not in ("", "message", "error")
+    if (may_be_ping and not data.startswith(b"{")) or (event.event != "error" and re.fullmatch(rb"\{\s*\}", data)):
+        return
+    try:
+        chunk = parse(event, options)
+    except FormatError as error:
+        if event.event != "error":
+            raise FormatError(f"an event of the stream is cut off or lacks its line ends: {error.problem}") from None
+        chunk = None
+    if event.event == "error" and not is_reply_or_error(chunk):
+        chunk = {"error": data.decode(errors="replace")}
+    if not may_be_ping or is_reply_or_error(chunk):
+        stream.add(chunk, event.json)
 
 
 def _what_came_instead(body: bytes) -> FormatError | None:
     head = body[:4096].lstrip()
-    if not head and not body.strip():
-        return FormatError("expected JSON, but the body is empty")
+    if not head:
+        return None if body.strip() else FormatError("expected JSON, but the body is empty")
+    if _JSON_START.match(head):
+        return None
     if head.startswith(b"<"):
         title = _HTML_TITLE.search(head)
         named = f" titled {title[1].decode(errors='replace').strip()!r}" if title else ""
@@ -95,26 +131,7 @@ def _what_came_instead(body: bytes) -> FormatError | None:
         return FormatError("expected JSON, got gzip data: decompress it first")
     if head.startswith(b"HTTP/"):
         return FormatError("expected JSON, got HTTP headers: save the body alone")
-    if is_event_stream(head):
+    if _SSE_LINE.match(head):
         return FormatError("expected JSON, got a stream of server-sent events", remedy="from_stream")
-    return None
-
-
-def _parse_leniently(body: bytes, as_text: Callable[[bytes], Any]) -> Any:
-    """The slow way, for the lone surrogates that `json.loads` accepts and jiter does not."""
-
-    def convert(value: Any, path: tuple[str | None, ...]) -> Any:
-        if isinstance(value, dict):
-            return {key: convert(member, (*path, key)) for key, member in value.items()}
-        if isinstance(value, list):
-            return [convert(item, (*path, None)) for item in value]
-        if isinstance(value, str) and _core.is_routing_text(path):
-            return as_text(value.encode("utf-8", "surrogatepass"))
-        return value
-
-    try:
-        return convert(json.loads(body.decode("utf-8", "surrogatepass")), ())
-    except RecursionError:
-        raise LimitError("the body nests too deeply") from None
-    except ValueError as error:
-        raise FormatError(f"the body is cut off or is not valid JSON: {error}") from None
+    text = head[:_LONGEST_QUOTE].rstrip().decode(errors="replace")
+    return FormatError(f"the body is not valid JSON. It reads: {text!r}")

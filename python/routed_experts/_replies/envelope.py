@@ -5,11 +5,11 @@ from typing import Any
 
 from .._model.errors import FormatError
 from .._model.fields import NO_FIELDS, Fields, fields_of
-from .places import ALL_PAYLOADS, BATCH_BODY, BATCH_RESPONSE, CHOICE_LISTS, PARTS, find_payload
+from .places import BATCH_BODY, BATCH_RESPONSE, CHOICE_LISTS, PARTS, PAYLOAD, ROUTING_KEYS, look_up
 
 # A reply without a list of choices has at least one of these.
 _REPLY_KEYS = frozenset(
-    (*ALL_PAYLOADS, *PARTS, "prompt_ids", "completion_ids", "prompt_token_ids", "token_ids", "output_ids", "usage")
+    (*ROUTING_KEYS, *PARTS, "prompt_ids", "completion_ids", "prompt_token_ids", "token_ids", "output_ids", "usage")
 )
 _CHOICE_KEYS = _REPLY_KEYS | {"index", "text", "finish_reason"}
 _LONGEST_QUOTE = 400
@@ -48,7 +48,7 @@ def is_reply_object(value: Any) -> bool:
 
 
 def is_reply_or_error(value: Any) -> bool:
-    """Whether the parsed data of an event is for `StreamFold.add`, and not something like a ping."""
+    """Whether the parsed data of an event is for `Stream.add`, and not something like a ping."""
     if isinstance(value, dict) and (value.get("error") or value.get("object") == "error" or "detail" in value):
         return True
     return is_reply_object(value)
@@ -146,7 +146,7 @@ def _check_list_of_choices(items: list[Any]) -> None:
         fields = None if isinstance(item, BaseException) else fields_of(item)
         if fields is not None and is_chunk(fields):
             # Routing comes when a choice ends, so a choice that has it is whole whatever its finish_reason says.
-            if not is_unfinished(fields) or find_payload(fields) is None:
+            if not is_unfinished(fields) or look_up(fields, PAYLOAD) is None:
                 raise FormatError(
                     "expected one reply, got a list of replies or of a stream's chunks", got="list", remedy="one_reply"
                 )

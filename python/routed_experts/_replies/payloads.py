@@ -1,9 +1,9 @@
-"""Decoding payloads that the caller has already taken out of a reply."""
+"""Single payloads, for code that takes replies apart itself, or writes them."""
 
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from .. import _core
 from .._model.errors import AlignmentError, LimitError, RoutingError
@@ -77,29 +77,27 @@ def compose_split_routed_experts(
         MissingRoutingError: A part that is needed is None, and `on_missing` is not "fill".
         RoutingError: Any error of `decode`.
     """
-    settings = _core.Options(**options)
+    checked = _core.Options(**options)
     if prompt_routed_experts is None and completion_routed_experts is None:
         return None
-    lengths = (prompt_len, completion_len, 0)
-    return compose(prompt_routed_experts, completion_routed_experts, "completion_routed_experts", lengths, settings)
+    parts = recognise(
+        prompt_routed_experts, completion_routed_experts, "completion_routed_experts", completion_len, checked
+    )
+    return wrap(_core.compose(*parts, (prompt_len, completion_len, 0), checked))
 
 
-def compose(
-    prompt: Payload | None,
-    completion: Payload | None,
-    completion_field: str,
-    lengths: tuple[int, int, int | None],
-    options: _core.Options,
-) -> RoutedExperts:
+def recognise(
+    prompt: Payload | None, completion: Payload | None, field: str, completion_len: int | None, options: _core.Options
+) -> tuple[_core.Source | None, _core.Source | None]:
+    """The two parts of the split form as the core reads them. `field` is the name of the second."""
     first = None if prompt is None else to_source(prompt, PROMPT_PAYLOAD, options)
-    second = None
-    if completion is not None and lengths[1] != 1:
-        second = to_source(completion, completion_field, options, like=first)
-    elif first is None:
-        # The part is ignored, but it may still lend its shape to a filled prompt.
+    if completion is not None and completion_len != 1:
+        return first, to_source(completion, field, options, like=first)
+    if first is None:
+        # One sampled token has no rows, so its part may be anything. At best it gives a filled prompt its shape.
         with suppress(RoutingError):
-            second = to_source(completion, completion_field, options)
-    return wrap(_core.compose(first, second, lengths, options))
+            return None, to_source(completion, field, options)
+    return first, None
 
 
 def slice_routed_experts(payload: Payload, end: int, *, layout: MoeLayout | None = None) -> RoutedExperts:
@@ -133,3 +131,35 @@ def _position(end: int) -> int:
         return _core.count(end, "end")
     except LimitError as error:  # such an end is past the last row too
         raise AlignmentError(str(error), field="end", got=int(end)) from None
+
+
+def encode(
+    routing: Payload, form: Literal["int16", "vllm", "prime", "sglang", "nemo"], *, layout: MoeLayout | None = None
+) -> Any:
+    """Writes routing as one JSON value in a server's form, for servers, proxies and tests.
+
+    Args:
+        routing: A `RoutedExperts`, or anything else that `decode` takes.
+        form: Only "prime" carries `start`. Filler is left out, except by "nemo", which needs `padding == 1`.
+            "int16" is one part of the split form.
+        layout: Makes the width of the ids follow the number of experts, and not the largest id.
+
+    Returns:
+        A dict for "int16" and "prime", and a str for the others.
+
+    Raises:
+        RoutingError: The form is unknown, or cannot hold this routing, as "vllm" cannot hold a missing row.
+
+    Example:
+        >>> encode([[[1, 2]], [[3, 4]]], "prime")
+        {'data': 'AQIDBA==', 'shape': [2, 1, 2], 'start': 0, 'dtype': 'uint8'}
+    """
+    options = _core.Options(layout=layout)
+    source = to_source(routing, "routing", options)
+    text, shape, dtype = _core.encode(source, form, options)
+    if form == "int16":
+        return {"encoding": "base64", "dtype": dtype, "shape": list(shape), "data": text}
+    if form == "prime":
+        # The renderers package finds the payload by its first bytes, so `data` comes first.
+        return {"data": text, "shape": list(shape), "start": source.start, "dtype": dtype}
+    return text

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
+import numpy as np
+
 from .. import _core
 from .._model.layout import MoeLayout
 from .._model.options import Options, Pad
 from .._model.payload import to_source
-from . import places
-from .aligning import routing_of
-from .sampling import completion_token_ids, prompt_token_ids, sample_of
+from . import decoding
+from .find import Choice, Choices, pick
+from .places import PROMPT_PAYLOAD
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    import numpy as np
     from numpy.typing import ArrayLike, NDArray
 
     from .._model.routing import RoutedExperts
     from .._model.sample import Sample
-    from .choices import Choices
-    from .fold import StreamFold
 
 # Any text without a shape is whole rows of this layout, which is enough to name its form.
 _ANY_SHAPE = _core.Options(layout=MoeLayout(1, 1, 1))
@@ -50,14 +49,14 @@ class Reply:
 
     __slots__ = ("_choices", "_json", "_options")
 
-    def __init__(self, choices: Choices | StreamFold, json: Callable[[], Any], options: Options) -> None:
+    def __init__(self, choices: Choices, json: Callable[[], Any], options: _core.Options) -> None:
         """Not for callers: `read` makes a `Reply`. `options` are the ones that it was read with."""
         self._choices, self._json, self._options = choices, json, options
 
     @property
     def choices(self) -> tuple[int, ...]:
         """The `index` of each choice, in ascending order."""
-        return self._choices.indices()
+        return tuple(sorted(self._choices))
 
     def routing(
         self,
@@ -86,8 +85,8 @@ class Reply:
         Raises:
             RoutingError: As for `from_response`.
         """
-        merged, settings = self._settings(options)
-        return routing_of(self._choices.pick(choice), (prompt_len, completion_len, start), required, merged, settings)
+        claims = (prompt_len, completion_len, start)
+        return decoding.routing_of(pick(self._choices, choice), claims, required, self._with(options))
 
     def sample(
         self,
@@ -98,7 +97,7 @@ class Reply:
         required: bool = False,
         **options: Unpack[RoutingOptions],
     ) -> Sample:
-        """One choice's token ids, prompt and completion, together with its routing.
+        """One choice's token ids, prompt and completion, with its routing and its logprobs.
 
         Args:
             choice: The `index` of the choice.
@@ -108,22 +107,35 @@ class Reply:
             **options: As for `routing`. `max_seq_len` cuts the tokens too.
 
         Returns:
-            A `Sample`, whose `routing` is None if the choice has none.
+            A `Sample`. Its `routing` is None if the choice has none, and its `logprobs` if the choice has none that
+            match its tokens.
 
         Raises:
             AlignmentError: Token ids are absent, or disagree with the reply or with the rows.
             RoutingError: Any other error of `routing`.
         """
-        merged, settings = self._settings(options)
-        return sample_of(self._choices.pick(choice), start, prompt_token_ids, required, merged, settings)
+        return decoding.sample_of(pick(self._choices, choice), start, prompt_token_ids, required, self._with(options))
 
     def prompt_token_ids(self, choice: int = 0) -> NDArray[np.int32] | None:
         """The ids of the choice's prompt as a read-only array, or None if the reply does not hold them."""
-        return prompt_token_ids(self._choices.pick(choice))
+        return _as_array(decoding.id_bytes(pick(self._choices, choice).prompt_ids))
 
     def completion_token_ids(self, choice: int = 0) -> NDArray[np.int32] | None:
         """The ids that the choice sampled as a read-only array, or None if the reply does not hold them all."""
-        return completion_token_ids(self._choices.pick(choice))
+        return _as_array(decoding.id_bytes(self._settled(choice).completion_ids))
+
+    def logprobs(self, choice: int = 0) -> NDArray[np.float32] | None:
+        """The server's logprob of each token that the choice sampled, as a read-only array.
+
+        Returns:
+            The values as they were sent, or None if the reply has none.
+
+        Raises:
+            AlignmentError: They cannot be matched to the tokens: their number is wrong, or one is null or names
+                another token.
+        """
+        found = self._settled(choice)
+        return decoding.logprobs_of(found, decoding.id_bytes(found.completion_ids))
 
     def form(self, choice: int = 0) -> str | None:
         """How the choice's routing was sent.
@@ -144,32 +156,36 @@ class Reply:
         return None if source is None else source.wire_dtype
 
     def json(self) -> Any:
-        """The parsed reply, with None in place of its routing. For a stream, the list of its chunks."""
+        """The parsed reply, with None in place of its routing.
+
+        For a stream, the list of its chunks, without those that a later one repeats.
+        """
         return self._json()
 
     def __repr__(self) -> str:
         return f"Reply(choices={self.choices})"
 
-    def _source(self, index: int) -> _core.Source | None:
-        choice = self._choices.pick(index)
-        field, payload = choice.payload()
-        if (prompt := choice.prompt_payload()) is not None:
-            field, payload = places.PROMPT_PAYLOAD, prompt
-        if payload is None or choice.is_aborted(payload):
-            choice.explain_absence(required=False)
-            return None
-        layout = self._options.get("layout")
-        return to_source(payload, field, _ANY_SHAPE if layout is None else _core.Options(layout=layout))
+    def _settled(self, index: int) -> Choice:
+        return decoding.settled(pick(self._choices, index), (None, None, None), self._options)
 
-    def _settings(self, options: RoutingOptions) -> tuple[Options, _core.Options]:
+    def _source(self, index: int) -> _core.Source | None:
+        choice = pick(self._choices, index)
+        if not decoding.has_routing(choice, required=False):
+            return None
+        options = self._options if self._options.has_layout else _ANY_SHAPE
+        if choice.prompt_payload is not None:
+            return to_source(choice.prompt_payload, PROMPT_PAYLOAD, options)
+        return to_source(choice.payload, choice.field, options)
+
+    def _with(self, options: RoutingOptions) -> _core.Options:
+        if not options:
+            return self._options
         if unknown := options.keys() - RoutingOptions.__optional_keys__:
             name = min(unknown)
             hint = ": pass it to read, aread or Reader" if name in Options.__optional_keys__ else ""
             raise TypeError(f"got an unexpected keyword argument {name!r}{hint}")
-        merged: Options = {**self._options, **options}
-        settings = _core.Options(**merged)
-        read_limit, limit = self._options.get("max_seq_len"), merged.get("max_seq_len")
-        if read_limit is not None and (limit is None or limit > read_limit):
-            merged["max_seq_len"] = read_limit
-            settings = _core.Options(**merged)
-        return merged, settings
+        return _core.Options(**options, read_with=self._options)
+
+
+def _as_array(ids: bytes | None) -> NDArray[np.int32] | None:
+    return None if ids is None else np.frombuffer(ids, np.int32)

@@ -84,7 +84,8 @@ async def _convert(layout: MoeLayout | None, original: Function, client: Any, re
     converted = await original(client, _without_routing(response))
     tokens = converted.message.tokens
     # Without token ids verifiers makes no training sample, and has no place for routing.
-    if tokens is not None and (sent := Sent.find(*getattr(response, "choices", [])[:1], response)):
+    index = 0 if isinstance(response, dict) else response.choices[0].index
+    if tokens is not None and (sent := Sent.find(response, index)):
         start = dict(response).get(START_KEY)
         tokens.routed_experts = await asyncio.to_thread(_checked_payload, sent, tokens, start, layout)
     return converted

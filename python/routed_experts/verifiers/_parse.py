@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from routed_experts import loads
+from routed_experts import loads, read
 
 from ._hooks import Function, Hook
 from ._sent import PROMPT_KEY, Sent
@@ -59,37 +59,36 @@ def _parse(spare_lists: bool, original: Function, raw: bytes, *args: Any, **kwar
     reply = loads(raw)
     match reply:
         case {"choices": [dict(first), *others]} if all(isinstance(choice, dict) for choice in others):
-            _gather_routing(reply, first)
+            sent = Sent.find(reply, first.get("index"))
             _name_logprob_tokens(first)
-            taken = [_take_out(holder, spare_lists) for holder in (reply, first, *others)]
-            rest = json.dumps(reply, separators=(",", ":"), default=_as_str)  # compact, as the original expects
-            reply = original(rest.encode(), *args, **kwargs)
+            rest = read(reply).json()
+            holders = zip((reply, first, *others), (rest, *rest["choices"]), strict=True)
+            taken = [_take_out(holder, without_routing, spare_lists) for holder, without_routing in holders]
+            # Compact, as the original expects.
+            reply = original(json.dumps(rest, separators=(",", ":")).encode(), *args, **kwargs)
             for holder, members in zip((reply, *reply["choices"]), taken, strict=False):
                 holder.update(members)
+            if sent is not None:  # under the one key that `generate` passes on
+                parts = {PROMPT_KEY: sent.prompt, "routed_experts": sent.payload}
+                reply["choices"][0]["routed_experts"] = sent.payload if sent.prompt is None else parts
     return reply
 
 
-def _as_str(text: memoryview) -> str:
-    return str(text, "utf-8", "surrogatepass")
+def _take_out(holder: dict[str, Any], rest: dict[str, Any], spare_lists: bool) -> dict[str, Any]:
+    """Removes from `rest` the members of `holder` that had routing, and with `spare_lists` the long ones too."""
+    taken = {
+        key: member
+        for key, member in holder.items()
+        if key != "choices"
+        and ((spare_lists and (key == "logprobs" or isinstance(member, list))) or _differs(rest[key], member))
+    }
+    for key in taken:
+        del rest[key]
+    return taken
 
 
-def _take_out(holder: dict[str, Any], spare_lists: bool) -> dict[str, Any]:
-    """Removes and returns the members that hold routing, and with `spare_lists` the long ones too."""
-
-    def is_taken(key: str, member: Any) -> bool:
-        is_long = key == "logprobs" or isinstance(member, list)
-        return key != "choices" and ((spare_lists and is_long) or Sent.find({key: member}) is not None)
-
-    return {key: holder.pop(key) for key, member in list(holder.items()) if is_taken(key, member)}
-
-
-def _gather_routing(reply: dict[str, Any], choice: dict[str, Any]) -> None:
-    """Puts it under the one key that `generate` passes on."""
-    match Sent.find(choice, reply):
-        case Sent(None, payload):
-            choice["routed_experts"] = payload
-        case Sent(prompt, payload):
-            choice["routed_experts"] = {PROMPT_KEY: prompt, "routed_experts": payload}
+def _differs(left: Any, right: Any) -> bool:
+    return left is not right and left != right
 
 
 def _name_logprob_tokens(choice: dict[str, Any]) -> None:

@@ -1,14 +1,11 @@
-"""Routing as the server sent it: where it sits in a reply, and the type of its ids."""
+"""Routing as the server sent it, and the type of its ids."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from routed_experts import read
+from routed_experts import find_payloads, read
 
 PROMPT_KEY = "prompt_routed_experts"
-_WHOLE_KEYS = ("routed_experts", "completion_routed_experts")
-_ROUTING_KEYS = (PROMPT_KEY, *_WHOLE_KEYS)
 
 
 @dataclass(frozen=True)
@@ -19,10 +16,9 @@ class Sent:
     payload: Any
 
     @classmethod
-    def find(cls, *holders: Any) -> "Sent | None":
-        """Looks in each dict or SDK object, and in the objects nested in it. The first that has routing wins."""
-        objects = [fields for holder in holders for fields in _objects(holder)]
-        prompt, payload = _first(objects, (PROMPT_KEY,)), _first(objects, _WHOLE_KEYS)
+    def find(cls, reply: Any, index: int | None = 0) -> "Sent | None":
+        """What `read` would decode for this choice. It raises where `read` would refuse."""
+        prompt, payload = find_payloads(reply, choice=index or 0)
         return None if prompt is None and payload is None else cls(prompt, payload)
 
     def wire_dtype(self) -> str:
@@ -32,17 +28,3 @@ class Sent:
         dtype = read({"routed_experts": self.payload}).wire_dtype() or "int16"
         # verifiers reads the prime form without us, and keeps its type. Elsewhere int32 would only waste memory.
         return "int16" if dtype == "int32" and not isinstance(self.payload, dict) else dtype
-
-
-def _objects(holder: Any) -> Iterator[Mapping[str, Any]]:
-    """`holder` and the objects in it, outermost first. Lists are not entered, so no other choice is."""
-    queue = [holder]
-    for value in queue:
-        fields = dict(value) if hasattr(value, "model_extra") else value
-        if isinstance(fields, dict):
-            yield fields
-            queue += [member for key, member in fields.items() if key not in _ROUTING_KEYS]
-
-
-def _first(objects: list[Mapping[str, Any]], keys: tuple[str, ...]) -> Any:
-    return next((fields[key] for fields in objects for key in keys if fields.get(key) is not None), None)

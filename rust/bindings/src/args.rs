@@ -133,10 +133,11 @@ pub struct Options(pub core::Options);
 
 #[pymethods]
 impl Options {
+    /// `read_with` is the options that a reply was read with. They fill in the rest, and the smaller window holds.
     #[new]
     #[pyo3(signature = (
         *, max_seq_len=None, pad=Some("zeros"), on_missing="raise", allow_surplus=false, layout=None, dtype=None,
-        threads=None, max_bytes=None
+        threads=None, max_bytes=None, read_with=None
     ))]
     #[expect(clippy::too_many_arguments, reason = "one for each Python keyword")]
     fn new(
@@ -148,10 +149,13 @@ impl Options {
         dtype: Option<&Any<'_>>,
         threads: Option<&Any<'_>>,
         max_bytes: Option<&Any<'_>>,
+        read_with: Option<&Self>,
     ) -> Result<Self> {
-        let (layout, default) = (layout.map(self::layout).transpose()?, core::Options::default());
+        let default = read_with.map_or_else(core::Options::default, |options| options.0.clone());
+        let layout = layout.map(self::layout).transpose()?.or(default.layout);
+        let max_seq_len = max_seq_len.map(|value| bound(value, "max_seq_len")).transpose()?;
         Ok(Self(core::Options {
-            max_seq_len: max_seq_len.map(|value| bound(value, "max_seq_len")).transpose()?,
+            max_seq_len: max_seq_len.into_iter().chain(default.max_seq_len).min(),
             pad: pad.map(|name| Filler::parse(name, layout.as_ref())).transpose()?,
             fill_missing: match on_missing {
                 "raise" => false,
@@ -161,10 +165,20 @@ impl Options {
             allow_surplus,
             layout,
             dtype: dtype.map_or(Ok(default.dtype), |value| self::dtype(value, IdType::STORED))?,
-            threads: threads.map(|value| setting(value, "threads", 1)).transpose()?,
+            threads: threads.map(|value| setting(value, "threads", 1)).transpose()?.or(default.threads),
             max_bytes: max_bytes
                 .map_or(Ok(default.max_bytes), |value| setting(value, "max_bytes", 0).map(|n| n as u64))?,
         }))
+    }
+
+    #[getter]
+    fn max_seq_len(&self) -> Option<usize> {
+        self.0.max_seq_len
+    }
+
+    #[getter]
+    fn has_layout(&self) -> bool {
+        self.0.layout.is_some()
     }
 
     #[getter]

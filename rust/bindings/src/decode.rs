@@ -1,8 +1,11 @@
 //! Decoding and encoding.
 
+use std::borrow::Cow;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
-use routed_experts_core::decode::align::{self, Part, Tokens};
+use routed_experts_core::decode::align::{self, Tokens};
+use routed_experts_core::decode::length_checks::{self, Claims, Stated};
 use routed_experts_core::{Error, Plan, Routing, assemble, encode as encoding};
 
 use crate::args::{Any, Options, count};
@@ -22,26 +25,36 @@ fn run(py: Python<'_>, plan: &Plan<'_>, options: &Options) -> Result<Decoded> {
     Ok((OwnedBytes::read_only(storage), shape.dims(), dtype.name(), start, padding))
 }
 
-/// `(prompt_len, completion_len, start)`
-type Lengths<'py> = (Any<'py>, Any<'py>, Option<Any<'py>>);
+/// The caller's `(prompt_len, completion_len, start)`.
+type ClaimsTuple<'py> = (Option<Any<'py>>, Option<Any<'py>>, Option<Any<'py>>);
+/// The fields of [`Stated`], in their order.
+type StatedTuple<'py> = (i64, Option<Any<'py>>, Option<Any<'py>>, bool, bool, Option<(usize, usize)>);
 
-fn tokens((prompt, completion, start): &Lengths<'_>) -> Result<Tokens> {
-    Ok(Tokens {
-        prompt: count(prompt, "prompt_len")?,
-        completion: count(completion, "completion_len")?,
-        start: start.as_ref().map(|start| count(start, "start")).transpose()?,
+fn optional_count(value: &Option<Any<'_>>, name: &str) -> Result<Option<usize>> {
+    value.as_ref().map(|value| count(value, name)).transpose()
+}
+
+fn claims((prompt_len, completion_len, start): &ClaimsTuple<'_>) -> Result<Claims> {
+    Ok(Claims {
+        prompt_len: optional_count(prompt_len, "prompt_len")?,
+        completion_len: optional_count(completion_len, "completion_len")?,
+        start: optional_count(start, "start")?,
     })
 }
 
-fn split<'a>(
-    prompt: Option<&'a Source>,
-    completion: Option<&'a Source>,
-    tokens: Tokens,
-    options: &Options,
-) -> Result<Plan<'a>> {
-    let part = |field, source: Option<&'a Source>| Part { field, source: source.map(|source| &source.0) };
-    let completion = part("completion_routed_experts (a choice's routed_experts)", completion);
-    Ok(align::split(part("prompt_routed_experts", prompt), completion, tokens, &options.0)?)
+fn stated(stated: StatedTuple<'_>) -> Result<Stated> {
+    let (index, prompt_len, completion_len, has_prompt_ids, may_sum_prompts, chunks) = stated;
+    let Claims { prompt_len, completion_len, .. } = claims(&(prompt_len, completion_len, None))?;
+    Ok(Stated { index, prompt_len, completion_len, has_prompt_ids, may_sum_prompts, chunks })
+}
+
+fn tokens((prompt_len, completion_len, start): &(Any<'_>, Any<'_>, Option<Any<'_>>)) -> Result<Tokens> {
+    let (prompt, completion) = (count(prompt_len, "prompt_len")?, count(completion_len, "completion_len")?);
+    Ok(Tokens { prompt, completion, start: optional_count(start, "start")? })
+}
+
+fn inner(source: Option<&Source>) -> Option<&routed_experts_core::Source> {
+    source.map(|source| &source.0)
 }
 
 #[pyfunction]
@@ -50,26 +63,50 @@ pub fn decode(py: Python<'_>, source: &Source, options: &Options) -> Result<Deco
 }
 
 #[pyfunction]
-pub fn compose(
-    py: Python<'_>,
+pub fn compose<'py>(
+    py: Python<'py>,
     prompt: Option<&Source>,
     completion: Option<&Source>,
-    lengths: Lengths<'_>,
+    lengths: (Any<'py>, Any<'py>, Option<Any<'py>>),
     options: &Options,
 ) -> Result<Decoded> {
-    run(py, &split(prompt, completion, tokens(&lengths)?, options)?, options)
+    run(py, &length_checks::plan_parts(inner(prompt), inner(completion), tokens(&lengths)?, &options.0)?, options)
 }
 
-/// Decodes the only payload of a reply, which is either whole or has lost its prompt part.
 #[pyfunction]
-pub fn decode_reply(py: Python<'_>, source: &Source, lengths: Lengths<'_>, options: &Options) -> Result<Decoded> {
-    let tokens = tokens(&lengths)?;
-    let plan = if align::is_completion_part(&source.0, tokens)? {
-        split(None, Some(source), tokens, options)?
-    } else {
-        align::whole(&source.0, tokens, &options.0)?
-    };
-    run(py, &plan, options)
+pub fn decode_choice<'py>(
+    py: Python<'py>,
+    prompt: Option<&Source>,
+    payload: Option<&Source>,
+    stated: StatedTuple<'py>,
+    claims: ClaimsTuple<'py>,
+    options: &Options,
+) -> Result<Decoded> {
+    let (stated, claims) = (self::stated(stated)?, self::claims(&claims)?);
+    run(py, &length_checks::plan_choice(inner(prompt), inner(payload), stated, claims, &options.0)?, options)
+}
+
+#[pyfunction]
+pub fn fits_exactly<'py>(source: &Source, lengths: (Any<'py>, Any<'py>, Option<Any<'py>>)) -> Result<bool> {
+    Ok(length_checks::fits_exactly(&source.0, tokens(&lengths)?))
+}
+
+/// `values` are float32, and the other two int32. Gives the index of the completion's first value.
+#[pyfunction]
+pub fn match_logprobs(values: &[u8], named: &[u8], completion: &[u8], stated: StatedTuple<'_>) -> Result<usize> {
+    fn numbers<T: bytemuck::Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
+        // CPython aligns the contents of `bytes`, but does not promise to.
+        bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
+    }
+    Ok(length_checks::match_logprobs(&numbers(values), &numbers(named), &numbers(completion), self::stated(stated)?)?)
+}
+
+#[pyfunction]
+pub fn hold(py: Python<'_>, parts: Vec<PyRef<'_, Source>>, options: &Options) -> Result<Vec<Source>> {
+    let parts: Vec<_> = parts.iter().map(|part| &part.0).collect();
+    let size = parts.iter().map(|part| part.size()).sum();
+    let held = detach_if_large(py, size, || routed_experts_core::decode::hold::hold(&parts, &options.0))?;
+    Ok(held.into_iter().map(Source).collect())
 }
 
 #[pyfunction]

@@ -10,8 +10,6 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString, PyTuple};
 use routed_experts_core::{Error, ErrorKind, Fact};
 
-use crate::args::Any;
-
 /// The exception classes by name, and the advice for each remedy.
 static REGISTERED: PyOnceLock<(Py<PyDict>, Py<PyDict>)> = PyOnceLock::new();
 
@@ -52,7 +50,7 @@ impl From<Raised> for PyErr {
     }
 }
 
-fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Any<'py>> {
+fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>> {
     let name = match error.kind {
         ErrorKind::Usage => "RoutingError",
         ErrorKind::Format => "FormatError",

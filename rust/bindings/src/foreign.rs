@@ -18,7 +18,7 @@ use crate::text::Text;
 /// Borrows the bytes of a `str` or of a contiguous buffer.
 pub fn borrow(object: &Any<'_>, field: &str) -> Result<Arc<dyn Memory>> {
     if let Ok(text) = object.cast_exact::<Text>() {
-        return Ok(text.get().memory.clone());
+        return Ok(text.get().0.clone());
     }
     let Ok(text) = object.cast::<PyString>() else { return Ok(Arc::new(Buffer::new(object, field)?)) };
     crate::reserve::check()?;

@@ -1,183 +1,140 @@
-//! Builds Python objects for the core's JSON walk.
+//! Python objects for a parsed body.
 
-use pyo3::exceptions::PyUnicodeError;
+use std::borrow::Cow;
+use std::ops::Range;
+
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyInt, PyList, PyMemoryView, PyRange, PySlice, PyString};
-use routed_experts_core::decode::push::Document;
+use pyo3::types::{PyBool, PyBytes, PyInt, PyMemoryView, PySlice, PyString};
 use routed_experts_core::error;
-use routed_experts_core::wire::json::{self, Builder, Detail, Fault, GuessedText, Leaf, Place};
+use routed_experts_core::wire::json::{self, Detail, Fault, Node, Parsed};
 
-use crate::args::{Any, Options};
-use crate::errors::{Raised, Result};
-use crate::foreign::borrow;
-use crate::objects;
+use crate::args::Any;
+use crate::arrays::{Logprobs, TokenIds};
+use crate::errors::Result;
 use crate::source::Source;
-use crate::text::Text;
+use crate::{detach_if_large, objects};
 
-/// Raises `UnicodeError` for a body that only a more lenient parser can read.
-///
-/// Given `guesses`, the end of long routing text is guessed. Each such text is added to that list, and
-/// nothing that comes of the parse may be used unless each of them `is_whole`.
+/// Any JSON, with its routing text as memoryviews.
 #[pyfunction]
-pub fn parse_json<'py>(
+pub fn loads<'py>(body: &Bound<'py, PyBytes>) -> Result<Any<'py>> {
+    let (py, bytes) = (body.py(), body.as_bytes());
+    let parsed = detach_if_large(py, bytes.len(), || json::parse(bytes, Detail::Everything, None));
+    build(body, parsed.map_err(|fault| fault.into_error(|offset| offset))?, &mut |text| {
+        Ok(match text {
+            RoutingText::InBody { range, .. } => {
+                // `PySlice::new` leaks its integers in PyO3 0.30.
+                let slice = py.get_type::<PySlice>().call1((range.start, range.end))?;
+                PyMemoryView::from(body)?.get_item(slice)?
+            }
+            RoutingText::Unescaped(text) => PyMemoryView::from(objects::bytes(py, &text)?.as_any())?.into_any(),
+        })
+    })
+}
+
+pub enum RoutingText {
+    InBody { range: Range<usize>, is_guessed: bool },
+    Unescaped(Vec<u8>),
+}
+
+/// `as_text` makes the value that stands for each routing text.
+pub fn build<'py>(
     body: &Bound<'py, PyBytes>,
-    routing_only: bool,
-    guesses: Option<&Bound<'py, PyList>>,
-    options: &Options,
+    parsed: Parsed,
+    as_text: &mut dyn FnMut(RoutingText) -> Result<Any<'py>>,
 ) -> Result<Any<'py>> {
-    let detail = match (routing_only, guesses) {
-        (false, _) => Detail::Everything,
-        (true, None) => Detail::RoutingOnly,
-        (true, Some(_)) => Detail::RoutingByGuess,
-    };
-    Objects { guesses, ..Objects::new(body) }.parse(detail, options.0.threads)
+    Builder { body, nodes: parsed.nodes.into_iter(), as_text, keys: [const { None }; CACHED_KEYS] }.value()
 }
-
-/// `json` is the document's own.
-pub fn parse_document<'py>(json: &Bound<'py, PyBytes>, document: &Document, detail: Detail) -> Result<Any<'py>> {
-    Objects { document: Some(document), ..Objects::new(json) }.parse(detail, Some(1))
-}
-
-/// Whether a string under these object keys is routing text. `None` stands for an item of a list.
-#[pyfunction]
-pub fn is_routing_text(path: Vec<Option<Bound<'_, PyString>>>) -> bool {
-    let step = |place: Place, key: &Option<Bound<'_, PyString>>| match key {
-        Some(key) => place.member(&key.to_string_lossy()),
-        None => place.item(),
-    };
-    path.iter().fold(Place::Holder, step).holds_text()
-}
-
-enum Failure {
-    Json(Fault),
-    Other(Raised),
-}
-
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        Self::Json(fault)
-    }
-}
-
-impl<E: Into<Raised>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        Self::Other(error.into())
-    }
-}
-
-type Built<T> = std::result::Result<T, Failure>;
 
 const CACHED_KEYS: usize = 64;
 
-struct Objects<'a, 'py> {
+struct Builder<'a, 'py> {
     body: &'a Bound<'py, PyBytes>,
-    /// Set if the body's routing text has been cut out.
-    document: Option<&'a Document>,
-    guesses: Option<&'a Bound<'py, PyList>>,
+    nodes: std::vec::IntoIter<Node>,
+    as_text: &'a mut dyn FnMut(RoutingText) -> Result<Any<'py>>,
     /// Logprob entries repeat a few keys many thousand times.
-    keys: [Option<Bound<'py, PyString>>; CACHED_KEYS],
+    keys: [Option<(&'a [u8], Any<'py>)>; CACHED_KEYS],
 }
 
-impl<'a, 'py> Objects<'a, 'py> {
-    fn new(body: &'a Bound<'py, PyBytes>) -> Self {
-        Self { body, document: None, guesses: None, keys: [const { None }; CACHED_KEYS] }
-    }
-
-    fn parse(mut self, detail: Detail, threads: Option<usize>) -> Result<Any<'py>> {
-        json::parse(self.body.as_bytes(), &mut self, detail, threads).map_err(|failure| match failure {
-            Failure::Other(raised) => raised,
-            Failure::Json(fault) => {
-                match fault
-                    .into_error(|offset| self.document.map_or(offset, |document| document.original_offset(offset)))
-                {
-                    Some(error) => error.into(),
-                    None => PyUnicodeError::new_err("the body holds a string that is not Unicode").into(),
-                }
-            }
-        })
-    }
-
-    fn key(&mut self, key: &str) -> PyResult<&Bound<'py, PyString>> {
-        let hash = key.bytes().fold(0usize, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
-        let slot = &mut self.keys[hash % CACHED_KEYS];
-        let cached = match slot.take() {
-            Some(cached) if cached == key => cached,
-            _ => PyString::from_bytes(self.body.py(), key.as_bytes())?,
-        };
-        Ok(slot.insert(cached))
-    }
-}
-
-impl<'py> Builder for Objects<'_, 'py> {
-    type Value = Any<'py>;
-    type List = Bound<'py, PyList>;
-    type Object = Bound<'py, PyDict>;
-    type Error = Failure;
-
-    #[inline]
-    fn leaf(&mut self, leaf: Leaf<'_>) -> Built<Any<'py>> {
+impl<'py> Builder<'_, 'py> {
+    fn value(&mut self) -> Result<Any<'py>> {
         let py = self.body.py();
-        let arrived = |document, placeholder| Ok(Bound::new(py, Text::arrived(document, placeholder)?)?.into_any());
-        Ok(match leaf {
-            Leaf::Null => py.None().into_bound(py),
-            Leaf::Bool(flag) => PyBool::new(py, flag).to_owned().into_any(),
-            Leaf::Int(int) => objects::int(py, int)?,
-            Leaf::BigInt(digits) => (py.get_type::<PyInt>().call1((PyString::from_bytes(py, digits)?,)))
+        Ok(match self.nodes.next().expect("each list and object has the values that it counts") {
+            Node::Null => py.None().into_bound(py),
+            Node::Bool(flag) => PyBool::new(py, flag).to_owned().into_any(),
+            Node::Int(int) => objects::int(py, int)?,
+            Node::BigInt(digits) => (py.get_type::<PyInt>().call1((self.string(digits.clone())?,)))
                 .map_err(|_| error!(Limit, "the body holds an integer of {} digits", digits.len()))?,
-            Leaf::Float(float) => objects::float(py, float)?,
-            Leaf::Str(text) => PyString::from_bytes(py, text.as_bytes())?.into_any(),
-            Leaf::GuessedText(range) => {
-                let text = Bound::new(py, Text::guessed(GuessedText::new(borrow(self.body, "body")?, range)))?;
-                self.guesses.map_or(Ok(()), |guesses| guesses.append(&text))?;
-                text.into_any()
-            }
-            Leaf::Text(range) => {
-                if let Some(document) = self.document {
-                    return arrived(document, &self.body.as_bytes()[range]);
+            Node::Float(float) => objects::float(py, float)?,
+            Node::Str(contents) => self.string(contents)?,
+            Node::List(items) => {
+                let list = objects::list(py)?;
+                for _ in 0..items {
+                    list.append(self.value()?)?;
                 }
-                // `PySlice::new` leaks its integers in PyO3 0.30.
-                let slice = py.get_type::<PySlice>().call1((range.start, range.end))?;
-                PyMemoryView::from(self.body)?.get_item(slice)?
+                list.into_any()
             }
-            Leaf::UnescapedText(text) => match self.document {
-                Some(document) => return arrived(document, text.as_bytes()),
-                None => PyMemoryView::from(objects::bytes(py, text.as_bytes())?.as_any())?.into_any(),
-            },
-            Leaf::TokenIds(ids) => {
-                let bytes = objects::bytes(py, bytemuck::cast_slice(&ids))?;
-                PyMemoryView::from(bytes.as_any())?.call_method1(intern!(py, "cast"), (intern!(py, "i"),))?
+            Node::Object(members) => {
+                let object = objects::dict(py)?;
+                for _ in 0..members {
+                    object.set_item(self.key()?, self.value()?)?;
+                }
+                object.into_any()
             }
-            Leaf::Count(count) => PyRange::new(py, 0, count as isize)?.into_any(),
-            Leaf::Rows(source) => Bound::new(py, Source(source))?.into_any(),
+            Node::Text(range) => (self.as_text)(RoutingText::InBody { range, is_guessed: false })?,
+            Node::GuessedText(range) => (self.as_text)(RoutingText::InBody { range, is_guessed: true })?,
+            Node::EscapedText(contents) => {
+                let text = self.unescaped_text(contents)?;
+                (self.as_text)(RoutingText::Unescaped(text))?
+            }
+            Node::TokenIds(ids) => Bound::new(py, TokenIds::of(py, &ids)?)?.into_any(),
+            Node::Logprobs(logprobs) => Bound::new(py, Logprobs::of(py, &logprobs)?)?.into_any(),
+            Node::Rows(source) => Bound::new(py, Source(*source))?.into_any(),
         })
     }
 
-    fn new_list(&mut self) -> Built<Self::List> {
-        Ok(objects::list(self.body.py())?)
+    fn key(&mut self) -> Result<Any<'py>> {
+        let Some(Node::Str(contents)) = self.nodes.next() else { unreachable!("each member begins with its key") };
+        let raw = &self.body.as_bytes()[contents.clone()];
+        let slot = raw.iter().fold(0usize, |hash, &byte| hash.wrapping_mul(31).wrapping_add(byte.into())) % CACHED_KEYS;
+        if let Some((cached, key)) = &self.keys[slot]
+            && *cached == raw
+        {
+            return Ok(key.clone());
+        }
+        let key = self.string(contents)?;
+        self.keys[slot] = Some((raw, key.clone()));
+        Ok(key)
     }
 
-    fn push(&mut self, list: &mut Self::List, item: Any<'py>) -> Built<()> {
-        Ok(list.append(item)?)
+    fn string(&self, contents: Range<usize>) -> Result<Any<'py>> {
+        match json::unescape(self.body.as_bytes(), contents.clone()) {
+            Ok(text) => Ok(PyString::from_bytes(self.body.py(), text.as_bytes())?.into_any()),
+            Err(fault) => self.string_with_surrogates(contents, fault),
+        }
     }
 
-    fn end_list(&mut self, list: Self::List) -> Any<'py> {
-        list.into_any()
+    fn unescaped_text(&self, contents: Range<usize>) -> Result<Vec<u8>> {
+        let (py, body) = (self.body.py(), self.body.as_bytes());
+        match detach_if_large(py, contents.len(), || json::unescape(body, contents.clone()).map(Cow::into_owned)) {
+            Ok(text) => Ok(text.into_bytes()),
+            Err(fault) => {
+                let text = self.string_with_surrogates(contents, fault)?;
+                Ok(text.call_method1(intern!(py, "encode"), ("utf-8", "surrogatepass"))?.extract()?)
+            }
+        }
     }
 
-    fn new_object(&mut self) -> Built<Self::Object> {
-        Ok(objects::dict(self.body.py())?)
-    }
-
-    fn insert(&mut self, object: &mut Self::Object, key: &str, value: Any<'py>) -> Built<()> {
-        Ok(object.set_item(self.key(key)?, value)?)
-    }
-
-    fn end_object(&mut self, object: Self::Object) -> Any<'py> {
-        object.into_any()
-    }
-
-    fn unlocked<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        self.body.py().detach(work)
+    /// Rust has no string that can hold a lone surrogate, so the C scanner of Python's `json` reads these.
+    #[cold]
+    fn string_with_surrogates(&self, contents: Range<usize>, fault: Fault) -> Result<Any<'py>> {
+        let py = self.body.py();
+        let quoted = objects::bytes(py, &self.body.as_bytes()[contents.start..=contents.end])?;
+        match (&fault, quoted.call_method1("decode", ("utf-8", "surrogatepass"))) {
+            (Fault::NotUnicode { .. }, Ok(text)) => {
+                Ok(py.import("_json")?.call_method1("scanstring", (text, 0))?.get_item(0)?)
+            }
+            _ => Err(fault.into_error(|offset| offset).into()),
+        }
     }
 }

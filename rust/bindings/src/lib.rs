@@ -2,8 +2,10 @@
 
 mod analysis;
 mod args;
+mod arrays;
 mod batch;
 mod decode;
+mod document;
 mod errors;
 #[allow(unsafe_code)]
 mod export;
@@ -26,24 +28,29 @@ fn detach_if_large<T: Ungil>(py: Python<'_>, bytes: usize, work: impl Ungil + Fn
     if bytes < routed_experts_core::LARGE_WORK { work() } else { py.detach(work) }
 }
 
-#[pymodule]
+// No test runs on a free-threaded Python, so the module does not claim to be safe there.
+#[pymodule(gil_used = true)]
 mod _core {
     #[pymodule_export]
     use crate::analysis::{check, check_ids, compare, diff, expert_load};
     #[pymodule_export]
     use crate::args::{Layout, Options, count};
     #[pymodule_export]
+    use crate::arrays::{Logprobs, TokenIds};
+    #[pymodule_export]
     use crate::batch::{BatchPlan, Geometry};
     #[pymodule_export]
-    use crate::decode::{compose, decode, decode_reply, encode, join};
+    use crate::decode::{compose, decode, decode_choice, encode, fits_exactly, hold, join, match_logprobs};
+    #[pymodule_export]
+    use crate::document::Document;
     #[pymodule_export]
     use crate::errors::register_errors;
     #[pymodule_export]
     use crate::export::{OwnedBytes, Rows, release_pool};
     #[pymodule_export]
-    use crate::json::{is_routing_text, parse_json};
+    use crate::json::loads;
     #[pymodule_export]
-    use crate::push::{BodyReader, Document};
+    use crate::push::BodyReader;
     #[pymodule_export]
     use crate::source::Source;
     #[pymodule_export]

@@ -27,8 +27,9 @@ pub fn dict(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
 }
 
 pub fn bytes<'py>(py: Python<'py>, contents: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
-    PyBytes::new_with(py, contents.len(), |bytes| {
-        bytes.copy_from_slice(contents);
-        Ok(())
-    })
+    let (start, length) = (contents.as_ptr().cast(), contents.len() as ffi::Py_ssize_t);
+    // SAFETY: as in `int`. The call only reads `contents`, and the new object is a `bytes`.
+    unsafe {
+        Ok(Bound::from_owned_ptr_or_err(py, ffi::PyBytes_FromStringAndSize(start, length))?.cast_into_unchecked())
+    }
 }

@@ -3,14 +3,12 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 use routed_experts_core::decode::push::{self, Item};
-use routed_experts_core::wire::json::Detail;
 use routed_experts_core::{self as core, Memory, error};
 
 use crate::args::{Any, Options};
+use crate::document::Document;
 use crate::errors::Result;
 use crate::foreign::Buffer;
-use crate::json::parse_document;
-use crate::text::Text;
 use crate::{detach_if_large, objects};
 
 /// A buffer that could change is copied this much at a time, which stays in cache.
@@ -79,37 +77,11 @@ fn feed_buffer(
 fn documents(py: Python<'_>, done: Vec<Item>) -> Result<Bound<'_, PyList>> {
     let list = objects::list(py)?;
     for item in done {
-        let (event, mut document) = match item {
+        let (event, document) = match item {
             Item::Body(document) => (None, document),
             Item::Event(name, document) => (Some(String::from_utf8_lossy(&name).into_owned()), document),
         };
-        let json = objects::bytes(py, &std::mem::take(&mut document.json))?.unbind();
-        list.append(Document { json, event, cuts: document })?;
+        list.append(Document::arrived(py, document, event)?)?;
     }
     Ok(list)
-}
-
-/// A body or an event, with its routing text cut out and decoded.
-#[pyclass(frozen, module = "routed_experts._core")]
-pub struct Document {
-    #[pyo3(get)]
-    json: Py<PyBytes>,
-    /// The event's name, which may be empty. `None` for a whole body.
-    #[pyo3(get)]
-    event: Option<String>,
-    cuts: push::Document,
-}
-
-#[pymethods]
-impl Document {
-    /// Raises `UnicodeError` as `parse_json` does.
-    fn parse<'py>(&self, py: Python<'py>, read_tokens: bool) -> Result<Any<'py>> {
-        let detail = if read_tokens { Detail::RoutingAndTokens } else { Detail::RoutingOnly };
-        parse_document(self.json.bind(py), &self.cuts, detail)
-    }
-
-    /// What a routing string in `json` stands for.
-    fn text(&self, placeholder: &[u8]) -> Result<Text> {
-        Text::arrived(&self.cuts, placeholder)
-    }
 }

@@ -3,45 +3,27 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use routed_experts_core::decode::push::Document;
-use routed_experts_core::wire::json::GuessedText;
-use routed_experts_core::{Memory, fail};
+use routed_experts_core::{Error, Memory};
 
-use crate::args::Options;
 use crate::detach_if_large;
 use crate::errors::Result;
 
-/// Text that was decoded as it arrived, or whose end was guessed.
+/// A part of a body, or ids that were decoded as the text arrived.
 #[pyclass(frozen, module = "routed_experts._core")]
-pub struct Text {
-    pub memory: Arc<dyn Memory>,
-    guess: Option<Arc<GuessedText>>,
-}
-
-impl Text {
-    pub fn arrived(document: &Document, placeholder: &[u8]) -> Result<Self> {
-        let Some(memory) = document.text(placeholder) else {
-            fail!(Format, "the body is not valid JSON around its routing")
-        };
-        Ok(Self { memory: memory.clone(), guess: None })
-    }
-
-    pub fn guessed(guess: GuessedText) -> Self {
-        let guess = Arc::new(guess);
-        Self { memory: guess.clone(), guess: Some(guess) }
-    }
-}
+pub struct Text(pub Arc<dyn Memory>);
 
 #[pymethods]
 impl Text {
     fn __len__(&self) -> usize {
-        self.memory.size()
+        self.0.size()
     }
 
-    /// Whether it does end where it was taken to.
-    fn is_whole(&self, py: Python<'_>, options: &Options) -> bool {
-        let confirm =
-            |guess: &Arc<GuessedText>| detach_if_large(py, guess.unconfirmed(), || guess.is_right(options.0.threads));
-        self.guess.as_ref().is_none_or(confirm)
+    /// The same text in memory of its own, so that its body can be freed.
+    fn copy(&self, py: Python<'_>) -> Result<Self> {
+        let Some(text) = self.0.stable() else { return Ok(Self(self.0.clone())) };
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(text.len()).map_err(Error::from)?;
+        detach_if_large(py, text.len(), || copy.extend_from_slice(text));
+        Ok(Self(Arc::new(copy)))
     }
 }

@@ -5,11 +5,10 @@ use crate::arch::encode_base64;
 use crate::decode::read::BlockReader;
 use crate::model::ids::{Id, with_id_type};
 use crate::runtime::threads::Crew;
-use crate::wire::base64::{BLOCK_BYTES, encoded_len};
+use crate::wire::base64::{BLOCK_BYTES, BLOCK_CHARS, encoded_len};
 use crate::wire::{nemo, npy};
 use crate::{Form, IdType, Layout, Result, Shape, Source, Storage, fail};
 
-const BLOCK_CHARS: usize = BLOCK_BYTES / 3 * 4;
 const TASK_BLOCKS: usize = 16;
 
 pub struct Encoded {

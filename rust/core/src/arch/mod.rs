@@ -12,7 +12,7 @@ mod x86_64;
 
 pub use cells::CleanCheck;
 pub use engine::{decode_base64, encode_base64};
-pub use loops::{convert, count_commas, extremes};
+pub use loops::{convert, extremes};
 pub use pages::{advise_huge_pages, resize_in_place};
 #[cfg(not(target_arch = "x86_64"))]
 pub use portable::{Kernel, Top8, widen_layers_past_cache, widen_past_cache};

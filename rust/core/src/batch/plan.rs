@@ -74,7 +74,7 @@ impl BatchPlan {
             for part in &sample.parts {
                 first.map_or(Ok(()), |first| first.check_same_columns(part))?;
                 layout.check_shape(&part.field, part.shape)?;
-                part.check_not_wrapped(layout)?;
+                part.check_not_wrapped(layout, 0..part.real_rows())?;
             }
             sample.check_counts(index, tokens, options.fill_missing)?;
         }

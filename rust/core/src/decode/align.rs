@@ -21,12 +21,12 @@ pub struct Part<'a> {
 }
 
 impl Tokens {
-    fn total(self) -> usize {
+    pub(super) fn total(self) -> usize {
         self.prompt + self.completion
     }
 
     /// How many tokens went through a forward pass: all but the last sampled one.
-    fn forwarded(self) -> usize {
+    pub(super) fn forwarded(self) -> usize {
         self.prompt + self.completion.saturating_sub(1)
     }
 

@@ -87,7 +87,9 @@ pub fn assemble(plan: &Plan<'_>, options: &Options) -> Result<Routing> {
         );
     }
     if let Some(layout) = &options.layout {
-        plan.pieces.iter().filter_map(|piece| piece.source).try_for_each(|source| source.check_not_wrapped(layout))?;
+        for Piece { source, rows } in &plan.pieces {
+            source.map_or(Ok(()), |source| source.check_not_wrapped(layout, rows.clone()))?;
+        }
     }
     let storage = match (already_decoded(plan, options), options.dtype) {
         (Some(view), _) => view,
@@ -98,22 +100,25 @@ pub fn assemble(plan: &Plan<'_>, options: &Options) -> Result<Routing> {
     Ok(Routing { storage, shape, dtype: options.dtype, start: plan.start, padding: plan.padding })
 }
 
-/// The result without a copy, if its ids were decoded and checked as they arrived.
+/// The result without a copy, if its ids were decoded and checked earlier, and lie in a row in memory.
 fn already_decoded(plan: &Plan<'_>, options: &Options) -> Option<View> {
-    let [Piece { source: Some(source), rows }] = &plan.pieces[..] else { return None };
-    let (decoded, row_ids) = (source.decoded()?, plan.columns.row_ids());
-    let reader = BlockReader::new(source, options.layout.as_ref()).ok()?;
-    let is_checked = i128::from(decoded.highest) <= reader.highest_id() && rows.end * row_ids <= decoded.count;
-    let end = match plan.filler {
-        None => rows.end,
-        Some(Filler::Zeros) if rows.end * row_ids == decoded.count => rows.end + 1,
-        Some(_) => return None,
-    };
-    let row_bytes = row_ids * options.dtype.width();
-    decoded
-        .ids
-        .most_of(rows.start * row_bytes..end * row_bytes)
-        .filter(|_| is_checked && decoded.stored == options.dtype)
+    let (row_ids, width) = (plan.columns.row_ids(), options.dtype.width());
+    // The first piece's ids from its first wanted row on, and how many of those bytes the pieces so far have taken.
+    let (mut ids, mut taken): (Option<View>, usize) = (None, 0);
+    for Piece { source, rows } in plan.pieces.iter().filter(|piece| !piece.rows.is_empty()) {
+        let (source, wanted) = ((*source)?, rows.start * row_ids..rows.end * row_ids);
+        let (decoded, reader) = (source.decoded()?, BlockReader::new(source, options.layout.as_ref()).ok()?);
+        let is_checked = i128::from(decoded.highest) <= reader.highest_id() && wanted.end <= decoded.count;
+        let own =
+            (is_checked && decoded.stored == options.dtype).then(|| decoded.ids.starting_at(wanted.start * width))?;
+        if ids.get_or_insert_with(|| own.clone()).bytes().get(taken..)?.as_ptr() != own.bytes().as_ptr() {
+            return None;
+        }
+        taken += wanted.len() * width;
+    }
+    let (ids, filler) = (ids?, if plan.filler.is_some() { row_ids * width } else { 0 });
+    let is_zeros = ids.bytes().get(taken..taken + filler)?.iter().fold(0, |bits, byte| bits | byte) == 0;
+    ids.most_of(0..taken + filler).filter(|_| is_zeros && matches!(plan.filler, None | Some(Filler::Zeros)))
 }
 
 fn decode<D: Id>(plan: &Plan<'_>, options: &Options, bytes: usize) -> Result<Storage> {

@@ -2,5 +2,7 @@
 
 pub mod align;
 pub(crate) mod assemble;
+pub mod hold;
+pub mod length_checks;
 pub mod push;
 pub(crate) mod read;

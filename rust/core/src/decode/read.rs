@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::arch::{ALIGNMENT, Kernel, STEP_IDS, convert, extremes};
 use crate::model::fallible::filled_vec;
-use crate::model::ids::{Id, MISSING, with_id_type};
+use crate::model::ids::{Id, MISSING, valid_ids, with_id_type};
 use crate::runtime::threads::{Crew, TASK_BYTES, ranges};
 use crate::wire::ListRows;
 use crate::wire::base64::BLOCK_BYTES;
@@ -26,6 +26,18 @@ pub struct BlockReader<'a> {
 #[repr(align(64))]
 struct Scratch([u8; BLOCK_BYTES]);
 
+/// The first id at which a fused kernel can begin. `first_line` is the first id that begins a cache line of the
+/// output, and `offset_of` gives an id's place among the bytes that the base64 holds.
+///
+/// A kernel must begin both at a cache line of the output and at a base64 group, which holds three bytes.
+/// Take vLLM's uint8 ids after their 128-byte header, read to int16, so that a line holds 32 ids. The lines
+/// begin at ids 0, 32 and 64, which are bytes 128, 160 and 192 of the base64. Only 192 divides by three, so
+/// the kernel begins at id 64, which is character 192 / 3 * 4 = 256.
+pub fn kernel_start(first_line: usize, stored: crate::IdType, offset_of: impl Fn(usize) -> usize) -> usize {
+    let mut lines = (first_line..).step_by(ALIGNMENT / stored.width()).take(3);
+    lines.find(|&id| offset_of(id).is_multiple_of(3)).expect("a line's size is a power of two, so one in three fits")
+}
+
 impl<'a> BlockReader<'a> {
     pub fn new(source: &'a Source, layout: Option<&'a Layout>) -> Result<Self> {
         layout.map_or(Ok(()), |layout| layout.check_shape(&source.field, source.shape))?;
@@ -40,18 +52,12 @@ impl<'a> BlockReader<'a> {
     }
 
     /// Fills as much of `out` as a fused kernel can, and says which part that was.
-    ///
-    /// A kernel must begin both at a cache line of the output and at a base64 group, which holds three bytes.
-    /// Take vLLM's uint8 ids after their 128-byte header, read to int16, so that a line holds 32 ids. The lines
-    /// begin at ids 0, 32 and 64, which are bytes 128, 160 and 192 of the base64. Only 192 divides by three, so
-    /// the kernel begins at id 64, which is character 192 / 3 * 4 = 256. Of three lines, one always fits.
     fn read_fused<D: Id>(&self, first: usize, out: &mut [D]) -> Option<Range<usize>> {
         let Encoding::Base64 { prefix, header } = self.source.encoding else { return None };
         let (kernel, text) = (Kernel::detect(self.source.id_type, D::TYPE)?, self.source.memory.stable()?);
         let offset_of = |index: usize| header + (first + index) * self.source.id_type.width();
         let first_line = out.as_ptr().addr().wrapping_neg() % ALIGNMENT / size_of::<D>();
-        let lines = (first_line..).step_by(ALIGNMENT / size_of::<D>());
-        let start = lines.take(3).find(|&index| offset_of(index).is_multiple_of(3))?;
+        let start = kernel_start(first_line, D::TYPE, offset_of);
         let end = start + out.len().checked_sub(start + STEP_IDS)? / STEP_IDS * STEP_IDS + STEP_IDS;
         let text = &text[prefix..][offset_of(start) / 3 * 4..offset_of(end) / 3 * 4];
         let out = bytemuck::cast_slice_mut(&mut out[start..end]);
@@ -109,7 +115,7 @@ impl<'a> BlockReader<'a> {
     }
 
     fn check_range<S: Id, D: Id>(&self, first: usize, ids: &[S], (low, high): (S, S)) -> Result<()> {
-        let valid = i128::from(MISSING).max(D::MIN.into())..=self.highest_id().min(D::MAX.into());
+        let valid = valid_ids::<D>(self.highest_id());
         if valid.contains(&low.into()) && valid.contains(&high.into()) {
             return Ok(());
         }
@@ -120,7 +126,7 @@ impl<'a> BlockReader<'a> {
     }
 
     pub fn highest_id(&self) -> i128 {
-        self.layout.map_or(i16::MAX.into(), |layout| layout.num_experts() as i128 - 1)
+        self.layout.map_or(i16::MAX, Layout::highest_id).into()
     }
 
     #[cold]

@@ -107,6 +107,11 @@ impl Error {
         Self { message: format!("{field}: {}", self.message).into(), ..self }.field(field)
     }
 
+    /// Appends to the message.
+    pub fn adding(self, more: &str) -> Self {
+        Self { message: format!("{}{more}", self.message).into(), ..self }
+    }
+
     pub fn field(self, field: &str) -> Self {
         self.with(|facts| facts.field = Some(field.to_owned()))
     }

@@ -1,5 +1,7 @@
 //! Integer types that hold expert ids.
 
+use std::ops::RangeInclusive;
+
 use bytemuck::Pod;
 
 /// The id that fills a missing row.
@@ -13,6 +15,11 @@ pub trait Id: Pod + Ord + Into<i128> + Send + Sync {
     fn from_i16(id: i16) -> Self;
     /// Keeps the low bits. Callers check the range.
     fn to_i16(self) -> i16;
+}
+
+/// The ids that may be stored as `D`, for a model whose last expert is `highest`.
+pub fn valid_ids<D: Id>(highest: i128) -> RangeInclusive<i128> {
+    i128::from(MISSING).max(D::MIN.into())..=highest.min(D::MAX.into())
 }
 
 macro_rules! id_types {

@@ -75,6 +75,10 @@ impl Layout {
         self.top_k
     }
 
+    pub fn highest_id(&self) -> i16 {
+        (self.num_experts - 1) as i16
+    }
+
     pub fn num_experts(&self) -> usize {
         self.num_experts
     }

@@ -14,6 +14,13 @@ pub struct Options {
     pub max_bytes: u64,
 }
 
+impl Options {
+    /// The largest expert id that may be decoded.
+    pub fn highest_id(&self) -> i16 {
+        self.layout.as_ref().map_or(i16::MAX, Layout::highest_id)
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {

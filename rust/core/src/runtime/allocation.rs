@@ -1,29 +1,12 @@
 //! Memory from the system. Faulting in fresh pages costs more than decoding into them, so large
 //! allocations ask for huge pages.
 
-use std::hint::black_box;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-
 use memmap2::MmapMut;
 
 use crate::arch::{ALIGNMENT, advise_huge_pages, resize_in_place};
 
 const HUGE_PAGE: usize = 2 << 20;
 const MAP_FROM: usize = 2 * HUGE_PAGE;
-
-/// Makes glibc keep the memory of an HTTP client's pieces, as it does in any process that has freed a large array.
-///
-/// Until it has seen a large block freed, glibc hands the top of its heap back to the system at every chance. Each
-/// piece of a body then lands on fresh pages, which costs more than decoding it. A process that reads bodies in
-/// pieces may never free a large block, so this frees one, untouched. Other allocators take no notice.
-pub fn keep_freed_pieces() {
-    static DONE: AtomicBool = AtomicBool::new(false);
-    if !DONE.swap(true, Relaxed) {
-        // Without `black_box`, the compiler may leave out an allocation that is never used.
-        _ = black_box(&mut Vec::<u8>::new()).try_reserve_exact(4 * HUGE_PAGE);
-    }
-}
 
 enum Backing {
     Heap(Vec<u8>),

@@ -5,5 +5,4 @@ mod pool;
 pub mod storage;
 pub mod threads;
 
-pub use allocation::keep_freed_pieces;
 pub use pool::release_pool;

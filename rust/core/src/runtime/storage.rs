@@ -79,6 +79,10 @@ impl View {
         &self.storage.bytes()[self.range.clone()]
     }
 
+    pub fn starting_at(&self, offset: usize) -> Self {
+        Self { storage: self.storage.clone(), range: self.range.start + offset..self.range.end }
+    }
+
     /// This part of the view, unless it is so small a part that it should not keep all the rest alive.
     pub fn most_of(&self, range: Range<usize>) -> Option<Self> {
         let range = self.range.start + range.start..self.range.start + range.end;

@@ -23,6 +23,7 @@ use crate::{Error, Memory, Result, error, fail};
 
 /// Bytes decoded at a time. With its text and its output, a block stays in the L1 cache.
 pub const BLOCK_BYTES: usize = 12 << 10;
+pub const BLOCK_CHARS: usize = BLOCK_BYTES / 3 * 4;
 
 pub fn encoded_len(bytes: usize) -> usize {
     bytes.div_ceil(3) * 4
@@ -108,7 +109,7 @@ impl Text<'_> {
     // Not inlined, so that only this path pays for the large stack frame.
     #[inline(never)]
     fn decode_copy(self, chars: Range<usize>, out: &mut [u8]) -> Result<usize, DecodeSliceError> {
-        let text = &mut [0; BLOCK_BYTES / 3 * 4][..chars.len()];
+        let text = &mut [0; BLOCK_CHARS][..chars.len()];
         self.memory.copy_to(chars.start, text);
         decode_base64(text, out)
     }

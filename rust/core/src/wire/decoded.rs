@@ -18,7 +18,7 @@ pub struct Decoded {
     pub count: usize,
     /// No id is above this one.
     pub highest: i16,
-    /// The ids. If they are all of a payload's, a row of zeros follows them, to serve as its filler.
+    /// The ids. If they are all of a payload's, a row of zeros or the next payload's follow them.
     pub ids: View,
 }
 

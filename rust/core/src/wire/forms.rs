@@ -18,6 +18,8 @@ pub fn text(field: &str, memory: Arc<dyn Memory>, layout: Option<&Layout>) -> Re
     memory.copy_to(0, head);
     if head.starts_with(npy::BASE64_MAGIC) {
         npy::recognise(field, memory)
+    } else if head.starts_with(npy::MAGIC) {
+        npy::recognise_file(field, memory)
     } else if head.starts_with(nemo::FAMILY) {
         nemo::recognise(field, head, memory)
     } else if looks_like_a_key(head) {

@@ -1,6 +1,7 @@
 //! Input bytes, which someone else may be writing.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::decoded::Decoded;
 
@@ -48,5 +49,25 @@ impl<T: bytemuck::Pod + Send + Sync> Memory for Vec<T> {
 
     fn copy_to(&self, offset: usize, out: &mut [u8]) {
         out.copy_from_slice(&bytemuck::cast_slice(self)[offset..offset + out.len()]);
+    }
+}
+
+/// The bytes of `whole` from `start` on.
+pub struct Tail {
+    pub whole: Arc<dyn Memory>,
+    pub start: usize,
+}
+
+impl Memory for Tail {
+    fn size(&self) -> usize {
+        self.whole.size() - self.start
+    }
+
+    fn stable(&self) -> Option<&[u8]> {
+        Some(&self.whole.stable()?[self.start..])
+    }
+
+    fn copy_to(&self, offset: usize, out: &mut [u8]) {
+        self.whole.copy_to(self.start + offset, out);
     }
 }

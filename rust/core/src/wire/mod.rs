@@ -1,7 +1,9 @@
 //! How servers spell routing, and the one description that every spelling becomes.
 
 pub(crate) mod base64;
+pub(crate) mod declared;
 pub(crate) mod decoded;
+pub(crate) mod decoded_text;
 mod forms;
 pub mod json;
 mod lists;
@@ -9,7 +11,6 @@ pub(crate) mod memory;
 pub(crate) mod nemo;
 pub(crate) mod npy;
 pub(crate) mod source;
-pub(crate) mod stated;
 
 pub use forms::{Envelope, object, raw, text};
 pub use lists::ListRows;

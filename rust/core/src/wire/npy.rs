@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use crate::model::error::quoted;
 use crate::wire::base64::Text;
+use crate::wire::memory::Tail;
 use crate::wire::source::Encoding;
 use crate::{Form, IdType, Memory, Result, Shape, Source, error, fail};
 
-const MAGIC: &[u8] = b"\x93NUMPY";
+pub const MAGIC: &[u8] = b"\x93NUMPY";
 pub const BASE64_MAGIC: &[u8] = b"k05VTVBZ";
 const MAX_HEADER: usize = u16::MAX as usize;
 
@@ -25,15 +26,27 @@ pub fn recognise(field: &str, memory: Arc<dyn Memory>) -> Result<Source> {
     Source::new(field, Form::Vllm, shape, id_type, memory, Encoding::Base64 { prefix: 0, header })
 }
 
-/// The shape and type that the header states, and how many bytes it takes.
+/// Recognises the file itself, as a binary protocol carries it.
+pub fn recognise_file(field: &str, file: Arc<dyn Memory>) -> Result<Source> {
+    let (shape, id_type, start) = header_of(file.size(), |offset, out| {
+        file.copy_to(offset, out);
+        Ok(())
+    })?;
+    Source::new(field, Form::Vllm, shape, id_type, Arc::new(Tail { whole: file, start }), Encoding::Raw)
+}
+
+/// The shape and type that the header in some base64 states, and how many bytes it takes.
 pub fn read_header(memory: &dyn Memory) -> Result<(Shape, IdType, usize)> {
     let text = Text { memory, start: 0 };
-    let bytes = text.decoded_len()?;
+    header_of(text.decoded_len()?, |offset, out| text.read(offset, out))
+}
+
+fn header_of(bytes: usize, read_at: impl Fn(usize, &mut [u8]) -> Result<()>) -> Result<(Shape, IdType, usize)> {
     let read = |offset: usize, out: &mut [u8]| match offset + out.len() {
         end if end > bytes => {
             Err(error!(Format { expected: end, got: bytes }, "the .npy header is cut off after {bytes} bytes"))
         }
-        _ => text.read(offset, out),
+        _ => read_at(offset, out),
     };
     let mut preamble = [0; 12];
     read(0, &mut preamble)?;

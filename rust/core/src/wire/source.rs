@@ -132,12 +132,13 @@ impl Source {
     }
 
     /// Refuses ids that were cast to a type too narrow for the layout's experts.
-    pub(crate) fn check_not_wrapped(&self, layout: &Layout) -> Result<()> {
+    pub(crate) fn check_not_wrapped(&self, layout: &Layout, rows: Range<usize>) -> Result<()> {
         if self.id_type != IdType::U8 {
             return Ok(());
         }
-        let real = self.shape.with_rows(self.real_rows())?;
-        layout.check_bytes_not_wrapped(&self.field, real, |row, out| self.read_bytes(row * out.len(), out))
+        let real = self.shape.with_rows((rows.start..rows.end.min(self.real_rows())).len())?;
+        layout
+            .check_bytes_not_wrapped(&self.field, real, |row, out| self.read_bytes((rows.start + row) * out.len(), out))
     }
 
     /// Fills `out` from byte `offset` of the ids.

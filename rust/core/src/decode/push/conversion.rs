@@ -1,16 +1,15 @@
 //! Decodes one stretch of arriving base64 into growing storage.
 
 use crate::arch::{Kernel, STEP_CHARS, STEP_IDS, convert, decode_base64};
-use crate::model::ids::{Id, MISSING, with_id_type};
+use crate::model::ids::{Id, valid_ids, with_id_type};
 use crate::runtime::storage::BEYOND_CACHE;
 use crate::runtime::threads::{Crew, TASK_BYTES};
-use crate::wire::base64::BLOCK_BYTES;
+use crate::wire::base64::{BLOCK_BYTES, BLOCK_CHARS};
 use crate::wire::decoded::Decoded;
 use crate::{IdType, Result, Storage};
 
 /// A size that the input only claims is believed up to here. Past it, storage grows as the ids come.
 const MOST_CLAIMED: usize = 64 << 20;
-const BLOCK_CHARS: usize = BLOCK_BYTES / 3 * 4;
 
 #[derive(Clone, Copy)]
 pub struct Types {
@@ -43,7 +42,8 @@ impl Types {
             return true;
         }
         let (low, high) = convert::<W, S>(bytemuck::cast_slice(bytes), bytemuck::cast_slice_mut(out));
-        low.into() >= S::MIN.into().max(MISSING.into()) && high.into() <= S::MAX.into().min(self.highest.into())
+        let valid = valid_ids::<S>(self.highest.into());
+        valid.contains(&low.into()) && valid.contains(&high.into())
     }
 }
 

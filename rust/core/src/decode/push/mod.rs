@@ -4,18 +4,17 @@
 //! [`Memory`](crate::Memory) for each cut. Such a memory holds decoded ids, but answers as the text
 //! would. So the parser, the recognisers and the checks are those of a whole body, and so are their errors.
 
-mod arrived;
 mod conversion;
 mod events;
-mod intake;
+mod nesting;
 mod scanner;
+mod streaming;
 
 use events::Events;
 pub use scanner::Document;
 use scanner::Scanner;
 
 use crate::model::fallible::try_extend;
-use crate::runtime::keep_freed_pieces;
 use crate::{Options, Result};
 
 /// What a piece completed.
@@ -48,7 +47,6 @@ pub struct BodyReader {
 impl BodyReader {
     /// The body must be UTF-8.
     pub fn new(options: Options, size_hint: Option<usize>) -> Self {
-        keep_freed_pieces();
         Self { context: Context { options, left: size_hint }, framing: Framing::Unknown(Vec::new()) }
     }
 

@@ -4,14 +4,15 @@
 
 use std::sync::Arc;
 
-use memchr::memchr2;
+use memchr::{memchr_iter, memchr2};
 
 use super::Context;
-use super::intake::Intake;
+use super::nesting::Nesting;
+use super::streaming::StreamingDecoder;
 use crate::model::fallible::{try_extend, try_push};
+use crate::wire::declared::DeclaredShape;
 use crate::wire::json::{MAX_DEPTH, Place, stop, too_deep, unescape};
-use crate::wire::stated::Stated;
-use crate::{LARGE_WORK, Memory, Result, fail};
+use crate::{LARGE_WORK, Memory, Options, Result, fail};
 
 /// JSON in which each routing string holds its index in `texts`, in place of its text.
 #[derive(Default)]
@@ -36,7 +37,10 @@ impl Document {
     }
 }
 
-/// An open object or list.
+/// Nested lists past the window are held as text too, so they may take only this much beyond `max_bytes`.
+const UNWANTED_LIST_BYTES: u64 = 8 << 20;
+
+/// An open object or list that may hold routing text.
 struct Frame {
     place: Place,
     is_object: bool,
@@ -52,8 +56,13 @@ enum State {
         start: usize,
         after_backslash: bool,
     },
+    /// Within a list or object that can hold no routing text. If it is routing itself, its commas are counted.
+    Passing {
+        nesting: Nesting,
+        commas: Option<u64>,
+    },
     Text {
-        intake: Box<Intake>,
+        decoder: Box<StreamingDecoder>,
         /// The escape that is being read, from its backslash on.
         escape: Vec<u8>,
     },
@@ -66,8 +75,6 @@ pub struct Scanner {
     state: State,
     /// In an object: the place that its latest key leads to. `None` while a key is due.
     member: Option<Place>,
-    /// Set within routing that comes as nested lists: their depth, and their commas so far.
-    lists: Option<(usize, u64)>,
     /// Bytes taken so far.
     offset: usize,
 }
@@ -78,6 +85,7 @@ impl Scanner {
             let taken = match self.state {
                 State::Between => self.between(piece, context)?,
                 State::String { .. } => self.string(piece)?,
+                State::Passing { .. } => self.pass(piece, context)?,
                 State::Text { .. } => self.text(piece, context)?,
             };
             self.offset += taken;
@@ -97,7 +105,7 @@ impl Scanner {
     fn place(&self) -> Place {
         match self.frames.last() {
             None => Place::Holder,
-            Some(frame) if frame.is_object => self.member.unwrap_or(Place::Elsewhere),
+            Some(frame) if frame.is_object => self.member.unwrap_or(Place::Unread),
             Some(frame) => frame.place.item(),
         }
     }
@@ -105,10 +113,8 @@ impl Scanner {
     /// Takes bytes up to and with the next one that changes the place.
     fn between(&mut self, piece: &[u8], context: &Context) -> Result<usize> {
         let in_object = self.frames.last().is_some_and(|frame| frame.is_object);
-        let end =
-            if in_object { piece.iter().position(|&byte| is_mark(byte) || byte == b',') } else { next_mark(piece) };
+        let end = piece.iter().position(|byte| b"\"{}[]".contains(byte) || (in_object && *byte == b','));
         let span = &piece[..end.map_or(piece.len(), |end| end + 1)];
-        self.limit_lists(span, context)?;
         try_extend(&mut self.document.json, span)?;
         let Some(mark) = end.map(|end| piece[end]) else { return Ok(span.len()) };
         let (place, start) = (self.place(), self.document.json.len() - 1);
@@ -116,34 +122,33 @@ impl Scanner {
             b'"' if place.holds_text() => self.begin_text(place, context)?,
             b'"' => self.state = State::String { start: start + 1, after_backslash: false },
             b'{' | b'[' if self.frames.len() == MAX_DEPTH => return Err(too_deep()),
-            b'{' | b'[' => {
-                if (mark, place) == (b'[', Place::Payload) {
-                    self.lists = Some((self.frames.len(), 0));
-                }
+            b'{' | b'[' if place == Place::Holder || (mark, place) == (b'{', Place::Payload) => {
                 self.frames.push(Frame { place, is_object: mark == b'{', start });
                 self.member = None;
             }
-            b',' => self.member = None,
-            _ => {
-                self.frames.pop();
-                self.lists.take_if(|&mut (depth, _)| depth == self.frames.len());
+            b'{' | b'[' => {
+                let nesting = Nesting::new(MAX_DEPTH - self.frames.len());
+                self.state = State::Passing { nesting, commas: (place == Place::Payload).then_some(0) };
             }
+            b',' => self.member = None,
+            _ => _ = self.frames.pop(),
         }
         Ok(span.len())
     }
 
-    /// Nested lists stay text until the end. Each comma in them is one more id.
-    fn limit_lists(&mut self, span: &[u8], Context { options, .. }: &Context) -> Result<()> {
-        let Some((_, ids)) = self.lists.as_mut().filter(|_| options.max_seq_len.is_none()) else { return Ok(()) };
-        *ids += span.iter().filter(|&&byte| byte == b',').count() as u64;
-        let (bytes, max_bytes) = (*ids * options.dtype.width() as u64, options.max_bytes);
-        if bytes > max_bytes {
-            fail!(
-                Limit { field: "max_bytes", expected: max_bytes, got: bytes },
-                "the routing so far takes {bytes} bytes, above max_bytes={max_bytes}"
-            );
+    fn pass(&mut self, piece: &[u8], Context { options, .. }: &Context) -> Result<usize> {
+        let State::Passing { nesting, commas } = &mut self.state else { unreachable!("the caller matched it") };
+        let end = nesting.follow(piece)?;
+        let span = &piece[..end.unwrap_or(piece.len())];
+        if let Some(commas) = commas {
+            *commas += memchr_iter(b',', span).count() as u64;
+            limit_lists(*commas, nesting.items, options)?;
         }
-        Ok(())
+        try_extend(&mut self.document.json, span)?;
+        if end.is_some() {
+            self.state = State::Between;
+        }
+        Ok(span.len())
     }
 
     fn string(&mut self, piece: &[u8]) -> Result<usize> {
@@ -155,8 +160,8 @@ impl Scanner {
         match end.map(|end| piece[end]) {
             Some(b'"') => {
                 if let Some(frame) = self.frames.last().filter(|frame| frame.is_object && self.member.is_none()) {
-                    let key = unescape(json, &json[*start..json.len() - 1]);
-                    self.member = Some(key.map_or(Place::Elsewhere, |key| frame.place.member(&key)));
+                    let key = unescape(json, *start..json.len() - 1);
+                    self.member = Some(key.map_or(Place::Unread, |key| frame.place.member(key.as_bytes())));
                 }
                 self.state = State::Between;
             }
@@ -169,23 +174,24 @@ impl Scanner {
     fn begin_text(&mut self, place: Place, context: &Context) -> Result<()> {
         let Document { json, texts, .. } = &mut self.document;
         let object = self.frames.last().filter(|_| place == Place::Data);
-        let intake = Intake::new(object.map(|frame| Stated::by_object(&json[frame.start..])), context.left);
-        self.state = State::Text { intake: Box::new(intake), escape: Vec::new() };
+        let decoder =
+            StreamingDecoder::new(object.map(|frame| DeclaredShape::by_object(&json[frame.start..])), context.left);
+        self.state = State::Text { decoder: Box::new(decoder), escape: Vec::new() };
         try_extend(json, format!("{} ", texts.len()).as_bytes())
     }
 
     fn text(&mut self, piece: &[u8], Context { options, .. }: &Context) -> Result<usize> {
-        let State::Text { intake, escape } = &mut self.state else { unreachable!("the caller matched it") };
+        let State::Text { decoder, escape } = &mut self.state else { unreachable!("the caller matched it") };
         let Document { json, texts, anchors } = &mut self.document;
         if !escape.is_empty() {
             escape.push(piece[0]);
             if escape[1] != b'u' || escape.len() == 6 || !piece[0].is_ascii_alphanumeric() {
                 match unescaped(escape) {
-                    Some(char) => intake.push(&[char], options)?,
+                    Some(char) => decoder.push(&[char], options)?,
                     None => {
                         // This is no part of routing text. The parser will say whether it is even JSON.
                         try_extend(json, escape)?;
-                        intake.push(b"?", options)?;
+                        decoder.push(b"?", options)?;
                     }
                 }
                 escape.clear();
@@ -193,14 +199,14 @@ impl Scanner {
             return Ok(1);
         }
         // A larger piece may go on far past the text, and has threads to search it.
-        let decoded = if piece.len() <= LARGE_WORK { intake.push_unsearched(piece, options)? } else { 0 };
+        let decoded = if piece.len() <= LARGE_WORK { decoder.push_unsearched(piece, options)? } else { 0 };
         let end = stop(&piece[decoded..], options.threads).map(|end| decoded + end);
-        intake.push(&piece[decoded..end.unwrap_or(piece.len())], options)?;
+        decoder.push(&piece[decoded..end.unwrap_or(piece.len())], options)?;
         let Some(end) = end else { return Ok(piece.len()) };
         if piece[end] == b'\\' {
             escape.push(b'\\');
-        } else if let State::Text { intake, .. } = std::mem::take(&mut self.state) {
-            try_push(texts, Arc::new(intake.finish()?))?;
+        } else if let State::Text { decoder, .. } = std::mem::take(&mut self.state) {
+            try_push(texts, Arc::new(decoder.finish()?))?;
             try_push(anchors, (json.len(), self.offset + end))?;
             try_push(json, b'"')?;
         }
@@ -208,16 +214,20 @@ impl Scanner {
     }
 }
 
-fn is_mark(byte: u8) -> bool {
-    // Setting one bit turns square brackets into braces.
-    (byte == b'"') | (byte | 0x20 == b'{') | (byte | 0x20 == b'}')
-}
-
-/// Looks at a vector's worth of bytes at a time, because lists of token ids are long.
-fn next_mark(piece: &[u8]) -> Option<usize> {
-    let plain = |chunk: &&[u8; 32]| !chunk.iter().fold(false, |found, &byte| found | is_mark(byte));
-    let skipped = 32 * piece.as_chunks().0.iter().take_while(plain).count();
-    piece[skipped..].iter().position(|&byte| is_mark(byte)).map(|offset| skipped + offset)
+/// Nested lists stay text until the end. Each comma in them is one more id, and `rows` of them are whole.
+fn limit_lists(ids: u64, rows: usize, options: &Options) -> Result<()> {
+    let (bytes, max_bytes) = (ids * options.dtype.width() as u64, options.max_bytes);
+    let in_window = match options.max_seq_len {
+        Some(window) if window <= rows => bytes / (rows as u64 + 1) * window as u64,
+        _ => bytes,
+    };
+    if in_window > max_bytes || bytes.saturating_sub(UNWANTED_LIST_BYTES) > max_bytes {
+        fail!(
+            Limit { field: "max_bytes", expected: max_bytes, got: bytes },
+            "the routing so far takes {bytes} bytes, above max_bytes={max_bytes}"
+        );
+    }
+    Ok(())
 }
 
 /// The ASCII character that an escape stands for.

@@ -1,15 +1,19 @@
 //! A place in a body, and the ways to step over a whole value. jiter keeps no state but its offset, so a
 //! fresh one can take over anywhere.
 
-use jiter::{Jiter, JiterResult, NumberInt, Peek};
-use memchr::memchr;
+use std::borrow::Cow;
+use std::ops::Range;
 
-use super::{Fault, Place};
+use jiter::{Jiter, JiterResult, NumberInt, Peek};
+use memchr::{memchr, memchr_iter};
+
+use super::clean::{CLEAN_DEPTH, Clean};
+use super::{Fault, MAX_DEPTH, too_deep, unescape};
 use crate::Source;
-use crate::arch::count_commas;
-use crate::model::fallible::try_push;
+use crate::model::fallible::{filled_vec, try_push};
 use crate::wire::ListRows;
 
+/// A method that takes a `depth` is told how many lists and objects lie around the cursor.
 pub struct Cursor<'a> {
     pub body: &'a [u8],
     /// Where in the body jiter's slice begins.
@@ -26,8 +30,17 @@ impl<'a> Cursor<'a> {
         self.base + self.jiter.current_index()
     }
 
+    pub fn rest(&self) -> &'a [u8] {
+        &self.body[self.offset()..]
+    }
+
     pub fn seek(&mut self, offset: usize) {
         *self = Self::at(self.body, offset);
+    }
+
+    /// `rest` is a tail of the body.
+    pub fn seek_to(&mut self, rest: &[u8]) {
+        self.seek(self.body.len() - rest.len());
     }
 
     pub fn step<'s, T>(&'s mut self, step: impl FnOnce(&'s mut Jiter<'a>) -> JiterResult<T>) -> Result<T, Fault> {
@@ -35,50 +48,98 @@ impl<'a> Cursor<'a> {
         step(&mut self.jiter).map_err(|error| Fault::from_jiter(&error, base))
     }
 
-    /// Whether the list that begins here has a list as its first item.
-    pub fn is_at_nested_list(&self) -> bool {
-        self.body[self.offset() + 1..].trim_ascii_start().starts_with(b"[")
+    /// Gives the kind of the list's first item.
+    pub fn open_list(&mut self, depth: usize) -> Result<Option<Peek>, Fault> {
+        check_depth(depth)?;
+        self.step(Jiter::known_array)
     }
 
-    /// Steps over logprobs and gives true, or stays before them if they may hold routing.
-    pub fn skip_logprobs(&mut self, peek: Peek) -> Result<bool, Fault> {
-        let start = self.offset();
-        self.step(|jiter| jiter.known_skip(peek))?;
-        let is_needed = Place::may_hold_routing(&self.body[start..self.offset()]);
-        if is_needed {
-            self.seek(start);
-        }
-        Ok(!is_needed)
+    /// Gives the object's first key.
+    pub fn open_object(&mut self, depth: usize) -> Result<Option<Range<usize>>, Fault> {
+        check_depth(depth)?;
+        let body = self.body;
+        Ok(self.step(Jiter::next_object_bytes)?.map(|key| range_in(body, key)))
     }
 
-    pub fn count_items(&mut self) -> Result<usize, Fault> {
-        if let Some((count, length)) = count_plain_integers(&self.body[self.offset()..]) {
-            self.seek(self.offset() + length);
-            return Ok(count);
-        }
-        let (mut count, mut next) = (0, self.step(Jiter::known_array)?);
-        while let Some(peek) = next {
-            self.step(|jiter| jiter.known_skip(peek))?;
-            count += 1;
-            next = self.step(Jiter::array_step)?;
-        }
-        Ok(count)
+    pub fn next_key(&mut self) -> Result<Option<Range<usize>>, Fault> {
+        let body = self.body;
+        Ok(self.step(Jiter::next_key_bytes)?.map(|key| range_in(body, key)))
     }
 
-    /// Reads a flat list of int32. Anything else is left for the general walk.
+    /// Steps over a string, and gives the range between its quotes.
+    pub fn string(&mut self) -> Result<Range<usize>, Fault> {
+        let body = self.body;
+        Ok(range_in(body, self.step(Jiter::known_bytes)?))
+    }
+
+    /// A short string without its escapes, to compare with a name.
+    pub fn key(&self, contents: Range<usize>) -> Result<Cow<'a, [u8]>, Fault> {
+        let raw = &self.body[contents.clone()];
+        if !raw.contains(&b'\\') {
+            return Ok(raw.into());
+        }
+        Ok(unescape(self.body, contents)?.into_owned().into_bytes().into())
+    }
+
+    /// Steps over a value, which must still be valid JSON.
+    pub fn skip(&mut self, peek: Peek, depth: usize) -> Result<(), Fault> {
+        let mut clean = Clean(self.rest());
+        if depth + CLEAN_DEPTH <= MAX_DEPTH && clean.skip(CLEAN_DEPTH).is_some() {
+            self.seek_to(clean.0);
+            return Ok(());
+        }
+        self.skip_with_jiter(peek, depth)
+    }
+
+    /// jiter could skip a whole value itself, but would count its nesting from zero.
+    fn skip_with_jiter(&mut self, peek: Peek, depth: usize) -> Result<(), Fault> {
+        match peek {
+            Peek::Array => {
+                let mut next = self.open_list(depth)?;
+                while let Some(peek) = next {
+                    self.skip_with_jiter(peek, depth + 1)?;
+                    next = self.step(Jiter::array_step)?;
+                }
+            }
+            Peek::Object => {
+                let mut next = self.open_object(depth)?;
+                while next.is_some() {
+                    let peek = self.step(Jiter::peek)?;
+                    self.skip_with_jiter(peek, depth + 1)?;
+                    next = self.next_key()?;
+                }
+            }
+            _ => self.step(|jiter| jiter.known_skip(peek))?,
+        }
+        Ok(())
+    }
+
+    /// Reads a flat list of ids from 0 to 2^31 - 1. Before anything else, the cursor stays where it is.
     pub fn token_ids(&mut self) -> Option<Vec<i32>> {
-        let mut ids = Vec::new();
-        each_item(&mut self.jiter, Peek::Array, |jiter, peek| {
-            let NumberInt::Int(id) = jiter.known_int(peek).ok()?;
-            try_push(&mut ids, id.try_into().ok()?).ok()
-        })?;
+        self.clean_token_ids().or_else(|| {
+            let mut ids = Vec::new();
+            self.each_item_or_stay(|jiter, peek| {
+                let NumberInt::Int(id) = jiter.known_int(peek).ok()?;
+                try_push(&mut ids, i32::try_from(id).ok().filter(|id| *id >= 0)?).ok()
+            })?;
+            Some(ids)
+        })
+    }
+
+    fn clean_token_ids(&mut self) -> Option<Vec<i32>> {
+        let mut clean = Clean(&self.rest()[1..]);
+        clean.0.first().filter(|byte| byte.is_ascii_digit())?;
+        let commas = memchr_iter(b',', &clean.0[..memchr(b']', clean.0)?]).count();
+        let mut ids = filled_vec(0, commas + 1).ok()?;
+        clean.token_ids(&mut ids)?;
+        self.seek_to(clean.0);
         Some(ids)
     }
 
-    /// Reads well-formed nested lists of ids. Anything else is left for the general walk.
+    /// Reads well-formed nested lists of expert ids. Before anything else, the cursor stays where it is.
     pub fn nested_ids(&mut self) -> Option<Source> {
-        let mut rows = ListRows::default();
-        each_item(&mut self.jiter, Peek::Array, |jiter, peek| {
+        let (start, mut rows) = (self.offset(), ListRows::default());
+        self.each_item_or_stay(|jiter, peek| {
             each_item(jiter, peek, |jiter, peek| {
                 each_item(jiter, peek, |jiter, peek| {
                     let NumberInt::Int(id) = jiter.known_int(peek).ok()?;
@@ -88,7 +149,15 @@ impl<'a> Cursor<'a> {
             })?;
             rows.end_row().ok()
         })?;
-        rows.finish("", None).ok()
+        rows.finish("", None).inspect_err(|_| self.seek(start)).ok()
+    }
+
+    fn each_item_or_stay(&mut self, visit: impl FnMut(&mut Jiter<'a>, Peek) -> Option<()>) -> Option<()> {
+        let start = self.offset();
+        each_item(&mut self.jiter, Peek::Array, visit).or_else(|| {
+            self.seek(start);
+            None
+        })
     }
 }
 
@@ -105,13 +174,11 @@ fn each_item<'a>(
     Some(())
 }
 
-/// For a list such as `[7,80,9]`, with no spaces or signs: its items and its length in bytes.
-fn count_plain_integers(json: &[u8]) -> Option<(usize, usize)> {
-    let end = memchr(b']', json)?;
-    let items = &json[1..end];
-    let begins_well = matches!(items, [b'1'..=b'9', ..] | [b'0', b',', ..]);
-    if !begins_well || !items.last()?.is_ascii_digit() {
-        return None;
-    }
-    Some((count_commas(&json[1..=end])? + 1, end + 1))
+fn check_depth(depth: usize) -> Result<(), Fault> {
+    if depth < MAX_DEPTH { Ok(()) } else { Err(too_deep().into()) }
+}
+
+fn range_in(body: &[u8], part: &[u8]) -> Range<usize> {
+    let start = part.as_ptr().addr() - body.as_ptr().addr();
+    start..start + part.len()
 }

@@ -8,7 +8,9 @@ use crate::{Error, error};
 #[derive(Debug)]
 pub enum Fault {
     /// A string that a Rust `str` cannot hold, such as a lone surrogate. The body may still be JSON.
-    NotUnicode,
+    NotUnicode {
+        offset: usize,
+    },
     CutOff {
         offset: usize,
     },
@@ -33,22 +35,23 @@ impl Fault {
         match &error.error_type {
             JiterErrorType::JsonError(
                 Json::LoneLeadingSurrogateInHexEscape | Json::UnexpectedEndOfHexEscape | Json::InvalidUnicodeCodePoint,
-            ) => Self::NotUnicode,
+            ) => Self::NotUnicode { offset },
             JiterErrorType::JsonError(
                 Json::EofWhileParsingList
                 | Json::EofWhileParsingObject
                 | Json::EofWhileParsingString
                 | Json::EofWhileParsingValue,
             ) => Self::CutOff { offset },
-            JiterErrorType::JsonError(Json::RecursionLimitExceeded) => too_deep().into(),
             reason => Self::NotJson { offset, reason: reason.clone() },
         }
     }
 
-    /// `original` gives the offset to name, for a body that has had parts cut out. `None` for [`Self::NotUnicode`].
-    pub fn into_error(self, original: impl Fn(usize) -> usize) -> Option<Error> {
-        Some(match self {
-            Self::NotUnicode => return None,
+    /// `original` gives the offset to name, for a body that has had parts cut out.
+    pub fn into_error(self, original: impl Fn(usize) -> usize) -> Error {
+        match self {
+            Self::NotUnicode { offset } => {
+                error!(Format, "the body is not valid JSON: it is not UTF-8 at byte {}", original(offset))
+            }
             Self::CutOff { offset } => {
                 error!(Format, "the body is cut off: its JSON ends early, after {} bytes", original(offset))
             }
@@ -56,7 +59,7 @@ impl Fault {
                 error!(Format, "the body is not valid JSON: {reason} at byte {}", original(offset))
             }
             Self::Refused(error) => error,
-        })
+        }
     }
 }
 

@@ -11,22 +11,22 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::strings::{near_stop, stop};
 use crate::Memory;
-use crate::wire::stated::Stated;
+use crate::wire::declared::DeclaredShape;
 
 /// Text that states no length is probed this far apart. Shorter text is simply searched.
 const STRIDE: usize = 32 << 10;
 const PROBE: usize = 32;
 
 /// The offset of the quote that probably ends the long text that `rest` begins with.
-pub fn guess_end(rest: &[u8], stated: impl FnOnce() -> Option<Stated>) -> Option<usize> {
+pub fn guess_end(rest: &[u8], declared: impl FnOnce() -> Option<DeclaredShape>) -> Option<usize> {
     let is_base64 = |char: &u8| char.is_ascii_alphanumeric() | (*char == b'+') | (*char == b'/');
     let probes_as_text =
         |offset: &usize| rest.get(*offset..offset + PROBE).is_some_and(|probe| probe.iter().all(is_base64));
     if !probes_as_text(&STRIDE) || near_stop(&rest[..STRIDE / 8]).is_some() {
         return None;
     }
-    let end = match stated() {
-        Some(stated) => stated.chars(),
+    let end = match declared() {
+        Some(declared) => declared.chars(),
         None => {
             let last = (STRIDE..).step_by(STRIDE).take_while(probes_as_text).last()?;
             last + near_stop(&rest[last..])?
@@ -35,15 +35,15 @@ pub fn guess_end(rest: &[u8], stated: impl FnOnce() -> Option<Stated>) -> Option
     (rest.get(end) == Some(&b'"')).then_some(end)
 }
 
-/// A range of a body that is taken for one routing text.
-pub struct GuessedText {
+/// One routing text, read in place from its body. If its end was guessed, [`Self::is_right`] confirms that.
+pub struct BodyText {
     body: Arc<dyn Memory>,
     range: Range<usize>,
     /// The start and end of what has been decoded.
     valid: [AtomicUsize; 2],
 }
 
-impl GuessedText {
+impl BodyText {
     /// `body` must be stable.
     pub fn new(body: Arc<dyn Memory>, range: Range<usize>) -> Self {
         Self { body, range, valid: Default::default() }
@@ -64,7 +64,7 @@ impl GuessedText {
     }
 }
 
-impl Memory for GuessedText {
+impl Memory for BodyText {
     fn size(&self) -> usize {
         self.range.len()
     }

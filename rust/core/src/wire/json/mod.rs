@@ -1,8 +1,12 @@
-//! Walks a JSON body with jiter, stepping over routing text instead of reading it.
+//! Parses a JSON body with jiter into a flat list of values. Routing text is stepped over, and token ids and
+//! logprobs go straight into arrays.
 
+mod clean;
 mod cursor;
 mod fault;
 mod guess;
+pub(crate) mod lanes;
+mod logprobs;
 mod places;
 mod strings;
 mod walk;
@@ -11,64 +15,75 @@ use std::ops::Range;
 
 pub use fault::Fault;
 pub(crate) use fault::too_deep;
-pub use guess::GuessedText;
+pub use guess::BodyText;
+pub use logprobs::{Logprobs, UNNAMED};
 pub use places::Place;
-pub(crate) use strings::{stop, unescape};
+pub(crate) use strings::stop;
+pub use strings::unescape;
 pub use walk::parse;
 
-use crate::Source;
+use crate::{Result, Source, Storage};
 
 /// The same limit as jiter's own.
 pub const MAX_DEPTH: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
+    /// Every value, as any JSON parser gives it.
     Everything,
-    /// Counts token ids, skips logprobs and reads nested lists of routing straight to int16.
-    RoutingOnly,
-    /// The same, but the end of long routing text is guessed: see [`GuessedText`].
-    RoutingByGuess,
-    /// As `RoutingOnly`, but token ids are read.
-    RoutingAndTokens,
+    /// Only what [`Place`] names, with token ids, logprobs and nested lists of routing as arrays.
+    Reply,
+    /// The same, but the end of long routing text is guessed: see [`BodyText`].
+    ReplyByGuess,
 }
 
-pub enum Leaf<'a> {
+/// A value. Each range is a part of the body, and that of a string lies between its quotes.
+pub enum Node {
     Null,
     Bool(bool),
     Int(i64),
     /// The digits of an integer that is too long for `Int`.
-    BigInt(&'a [u8]),
+    BigInt(Range<usize>),
     Float(f64),
-    Str(&'a str),
-    /// Routing text, as a range of the body.
+    Str(Range<usize>),
+    /// This many values follow.
+    List(usize),
+    /// This many pairs of a `Str` and a value follow.
+    Object(usize),
+    /// Routing text without escapes.
     Text(Range<usize>),
     /// The same, if the guess of where it ends proves right.
     GuessedText(Range<usize>),
-    /// Routing text that had escapes, without them.
-    UnescapedText(&'a str),
-    /// The length of a list of token ids.
-    Count(usize),
+    EscapedText(Range<usize>),
     TokenIds(Vec<i32>),
-    Rows(Source),
+    Logprobs(Box<Logprobs>),
+    Rows(Box<Source>),
 }
 
-/// Makes the caller's values.
-pub trait Builder {
-    type Value;
-    type List;
-    type Object;
-    type Error: From<Fault>;
+/// A parsed body. It needs no interpreter, so the parse can run while other Python threads do.
+#[derive(Default)]
+pub struct Parsed {
+    /// In the order of the body.
+    pub nodes: Vec<Node>,
+    /// Each string or list that is routing, with its quotes or brackets.
+    pub routing: Vec<Range<usize>>,
+}
 
-    fn leaf(&mut self, leaf: Leaf<'_>) -> Result<Self::Value, Self::Error>;
-    fn new_list(&mut self) -> Result<Self::List, Self::Error>;
-    fn push(&mut self, list: &mut Self::List, item: Self::Value) -> Result<(), Self::Error>;
-    fn end_list(&mut self, list: Self::List) -> Self::Value;
-    fn new_object(&mut self) -> Result<Self::Object, Self::Error>;
-    fn insert(&mut self, object: &mut Self::Object, key: &str, value: Self::Value) -> Result<(), Self::Error>;
-    fn end_object(&mut self, object: Self::Object) -> Self::Value;
+/// The parts of a body around its routing.
+fn around<'a>(body: &'a [u8], routing: &'a [Range<usize>]) -> impl Iterator<Item = Range<usize>> + 'a {
+    let starts = [0].into_iter().chain(routing.iter().map(|range| range.end));
+    let ends = routing.iter().map(|range| range.start).chain([body.len()]);
+    starts.zip(ends).map(|(start, end)| start..end)
+}
 
-    /// Runs long work that makes no values, so that the caller can release a lock around it.
-    fn unlocked<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        work()
+/// A copy of a body with `null` in place of its [`Parsed::routing`].
+pub fn without_routing(body: &[u8], routing: &[Range<usize>]) -> Result<Storage> {
+    const NULL: &[u8] = b"null";
+    let size = around(body, routing).map(|part| part.len()).sum::<usize>() + routing.len() * NULL.len();
+    let mut copy = Storage::new(size)?;
+    let mut out = copy.bytes_mut();
+    for part in around(body, routing).flat_map(|part| [NULL, &body[part]]).skip(1) {
+        out.split_off_mut(..part.len()).expect("the parts add up to the size").copy_from_slice(part);
     }
+    Ok(copy)
 }

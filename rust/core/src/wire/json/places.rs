@@ -1,6 +1,6 @@
-//! Where in a reply routing can be. Text that only looks like routing elsewhere is left alone.
+//! What each place in a reply can hold. Text that only looks like routing elsewhere is left alone.
 //!
-//! This is the one list of those places: the Python package reads it too.
+//! The Python package finds routing by these same lists. Of a body, it only sees the keys that are named here.
 
 /// Lists of choices. An in-process engine calls its list `outputs`.
 const CHOICE_LISTS: &[&str] = &["choices", "outputs"];
@@ -15,7 +15,7 @@ const PROMPT_PAYLOAD: &str = "prompt_routed_experts";
 /// megatron-core repeats the prompt's rows beside the whole. They are routing, but never needed.
 const COPIES: &[&str] = &["prompt_moe_topk_indices"];
 /// Fireworks puts one token's routing in each entry of the logprobs.
-const PER_TOKEN_PAYLOAD: &str = "routing_matrix";
+pub const PER_TOKEN_PAYLOAD: &str = "routing_matrix";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
@@ -27,8 +27,14 @@ pub enum Place {
     Data,
     /// A list of token ids, or a list of those with one for each choice.
     TokenIds,
+    /// A list of logprobs, or an object around one.
     Logprobs,
-    Elsewhere,
+    /// Generated text, of which it only matters whether there is any.
+    Prose,
+    /// A count, a name or an error, which is read whole.
+    Fact,
+    /// Checked, but not read.
+    Unread,
 }
 
 impl Place {
@@ -44,30 +50,42 @@ impl Place {
     ];
 
     /// The place of an object's member.
-    pub fn member(self, key: &str) -> Self {
-        let is_in = |lists: &[&[&str]]| lists.iter().any(|keys| keys.contains(&key));
-        match self {
-            Self::Holder if is_in(&[CHOICE_LISTS, PARTS, BATCH_PATH]) => Self::Holder,
-            Self::Holder if is_in(&[PAYLOADS, &[PROMPT_PAYLOAD], COPIES]) => Self::Payload,
-            Self::Holder if key.ends_with("_ids") => Self::TokenIds,
-            Self::Holder if key.ends_with("logprobs") => Self::Logprobs,
-            Self::Payload if key == "data" => Self::Data,
-            _ => Self::Elsewhere,
+    pub fn member(self, key: &[u8]) -> Self {
+        match (self, key) {
+            (Self::Holder, _) => Self::member_of_holder(key),
+            (Self::Payload, b"data") => Self::Data,
+            (Self::Logprobs, b"content" | b"token_logprobs") => Self::Logprobs,
+            // prime-rl packs logprobs as base64, and says with `offsets` where each token's begin.
+            (Self::Logprobs, b"offsets") => Self::TokenIds,
+            (Self::Logprobs, b"data" | b"dtype" | b"shape" | b"format") => Self::Fact,
+            (Self::Logprobs, _) if key != PER_TOKEN_PAYLOAD.as_bytes() => Self::Unread,
+            (Self::Unread, _) => Self::Unread,
+            _ => Self::Fact,
+        }
+    }
+
+    fn member_of_holder(key: &[u8]) -> Self {
+        let is_in = |names: &[&str]| names.iter().any(|name| name.as_bytes() == key);
+        match key {
+            b"text" | b"content" => Self::Prose,
+            b"logprobs" | b"output_token_logprobs" | b"completion_logprobs" | b"compact_logprobs" => Self::Logprobs,
+            b"index" | b"id" | b"request_id" | b"custom_id" | b"object" | b"output_mode" => Self::Fact,
+            b"usage" | b"prompt_tokens" | b"completion_tokens" | b"output_token_logprobs_length" => Self::Fact,
+            b"finish_reason" | b"error" | b"detail" | b"status_code" => Self::Fact,
+            _ if key.ends_with(b"_ids") => Self::TokenIds,
+            _ if is_in(CHOICE_LISTS) || is_in(PARTS) || is_in(BATCH_PATH) => Self::Holder,
+            _ if is_in(PAYLOADS) || is_in(&[PROMPT_PAYLOAD]) || is_in(COPIES) => Self::Payload,
+            _ => Self::Unread,
         }
     }
 
     /// The place of a list's items.
     pub fn item(self) -> Self {
-        if matches!(self, Self::Holder | Self::TokenIds) { self } else { Self::Elsewhere }
+        if matches!(self, Self::Holder | Self::TokenIds | Self::Unread) { self } else { Self::Fact }
     }
 
     /// Whether a string here is routing text.
     pub fn holds_text(self) -> bool {
         matches!(self, Self::Payload | Self::Data)
-    }
-
-    /// Whether the JSON text of some logprobs may hold routing, so that they must be parsed and not skipped.
-    pub fn may_hold_routing(logprobs: &[u8]) -> bool {
-        memchr::memmem::find(logprobs, PER_TOKEN_PAYLOAD.as_bytes()).is_some()
     }
 }

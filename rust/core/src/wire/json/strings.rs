@@ -1,14 +1,15 @@
 //! The end of a long string, and the contents of any.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use jiter::Jiter;
-use memchr::{memchr, memchr2};
+use memchr::{memchr, memchr2, memchr2_iter};
 
 use super::Fault;
-use crate::LARGE_WORK;
-use crate::runtime::threads::ranges;
-use crate::runtime::threads::{Crew, TASK_BYTES};
+use crate::model::fallible::try_extend;
+use crate::runtime::threads::{Crew, TASK_BYTES, ranges};
+use crate::{LARGE_WORK, Result};
 
 /// The offset of the first quote or backslash, if it is too near to be worth another thread.
 pub fn near_stop(text: &[u8]) -> Option<usize> {
@@ -17,32 +18,48 @@ pub fn near_stop(text: &[u8]) -> Option<usize> {
 
 /// The offset of the first quote or backslash.
 pub fn stop(text: &[u8], threads: Option<usize>) -> Option<usize> {
-    near_stop(text).or_else(|| far_stop(text, threads))
+    near_stop(text).or_else(|| {
+        let rest = text.len().min(LARGE_WORK)..text.len();
+        // A find counts as a failed task: the earliest wins, and later tasks are skipped.
+        let search = |range: Range<usize>| match memchr2(b'"', b'\\', &text[range.clone()]) {
+            Some(offset) => Err(range.start + offset),
+            None => Ok(()),
+        };
+        Crew::new(threads, rest.len()).in_order().run(ranges(rest, TASK_BYTES), search).err()
+    })
 }
 
-/// As [`stop`], once [`near_stop`] has found none.
-pub fn far_stop(text: &[u8], threads: Option<usize>) -> Option<usize> {
-    let rest = text.len().min(LARGE_WORK)..text.len();
-    // A find counts as a failed task: the earliest wins, and later tasks are skipped.
-    let search = |range: std::ops::Range<usize>| match memchr2(b'"', b'\\', &text[range.clone()]) {
-        Some(offset) => Err(range.start + offset),
-        None => Ok(()),
-    };
-    Crew::new(threads, rest.len()).in_order().run(ranges(rest, TASK_BYTES), search).err()
-}
-
-/// Unescapes a string that jiter has walked. `contents` lies in `body`, between its quotes.
-pub fn unescape<'a>(body: &'a [u8], contents: &[u8]) -> Result<Cow<'a, str>, Fault> {
-    let start = contents.as_ptr().addr() - body.as_ptr().addr();
-    let end = start + contents.len();
-    if memchr(b'\\', contents).is_none() {
-        return str::from_utf8(&body[start..end]).map(Cow::Borrowed).map_err(|_| Fault::NotUnicode);
+/// Unescapes a string that has been parsed. `contents` lies between its quotes.
+pub fn unescape(body: &[u8], contents: Range<usize>) -> Result<Cow<'_, str>, Fault> {
+    let Range { start, end } = contents;
+    let not_unicode = Fault::NotUnicode { offset: start };
+    if memchr(b'\\', &body[start..end]).is_none() {
+        return str::from_utf8(&body[start..end]).map(Cow::Borrowed).map_err(|_| not_unicode);
     }
     // Reserved here because jiter would abort if it could not grow its tape.
     let mut tape = Vec::new();
-    tape.try_reserve_exact(contents.len()).map_err(crate::Error::from)?;
+    tape.try_reserve_exact(end - start).map_err(crate::Error::from)?;
     let mut jiter = Jiter::with_tape(&body[start - 1..=end], tape);
     jiter.next_str().map_err(|error| Fault::from_jiter(&error, start - 1))?;
     // The tape now holds the unescaped string. Taking it spares a copy.
-    String::from_utf8(jiter.into_tape()).map(Cow::Owned).map_err(|_| Fault::NotUnicode)
+    String::from_utf8(jiter.into_tape()).map(Cow::Owned).map_err(|_| not_unicode)
+}
+
+/// A copy in which each surrogate, escaped or raw, is an ordinary character of the same length.
+///
+/// Python accepts a surrogate without its pair, and jiter does not. The copy parses wherever Python would parse the
+/// body, and to the same ranges.
+pub fn mask_surrogates(body: &[u8]) -> Result<Vec<u8>> {
+    let mut masked = Vec::new();
+    try_extend(&mut masked, body)?;
+    let mut escaped_until = 0;
+    for offset in memchr2_iter(b'\\', 0xed, body) {
+        match body[offset..] {
+            _ if offset < escaped_until => {}
+            [0xed, ..] => masked[offset] = 0xec,
+            [_, b'u', b'd' | b'D', ..] => masked[offset + 2] = b'c',
+            _ => escaped_until = offset + 2,
+        }
+    }
+    Ok(masked)
 }

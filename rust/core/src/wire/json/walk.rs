@@ -1,160 +1,173 @@
-//! The walk itself.
+//! The walk over a body's values.
+
+use std::ops::Range;
 
 use jiter::{Jiter, NumberAny, NumberInt, Peek};
 
 use super::cursor::Cursor;
 use super::guess::guess_end;
-use super::strings::{far_stop, near_stop, unescape};
-use super::{Builder, Detail, Fault, Leaf, MAX_DEPTH, Place, too_deep};
-use crate::LARGE_WORK;
-use crate::wire::stated::Stated;
+use super::strings::{mask_surrogates, stop};
+use super::{Detail, Fault, Logprobs, MAX_DEPTH, Node, Parsed, Place, around};
+use crate::error;
+use crate::model::fallible::try_push;
+use crate::wire::declared::DeclaredShape;
 
-/// A shorter list of token ids is as cheap to build in full.
-const LONG_LIST: usize = 32;
+/// The members that say what a payload's text holds.
+const PAYLOAD_KEYS: [&[u8]; 6] = [b"data", b"shape", b"dtype", b"encoding", b"start", b"padding"];
 
-pub fn parse<B: Builder>(
-    body: &[u8],
-    builder: &mut B,
-    detail: Detail,
-    threads: Option<usize>,
-) -> Result<B::Value, B::Error> {
-    let mut walk = Walk { cursor: Cursor::at(body, 0), builder, detail, threads, object_start: 0 };
-    let peek = walk.cursor.step(Jiter::peek)?;
-    let value = walk.value(peek, Place::Holder, 0)?;
-    walk.cursor.step(Jiter::finish)?;
-    Ok(value)
+/// Accepts what Python's `json.loads` accepts. What lies inside routing text is left for decoding to judge.
+pub fn parse(body: &[u8], detail: Detail, threads: Option<usize>) -> Result<Parsed, Fault> {
+    match walk(body, detail, threads) {
+        Err(Fault::NotUnicode { .. }) => walk(&mask_surrogates(body)?, detail, threads),
+        outcome => outcome,
+    }
 }
 
-struct Walk<'a, B> {
+fn walk(body: &[u8], detail: Detail, threads: Option<usize>) -> Result<Parsed, Fault> {
+    let mut walk = Walk { cursor: Cursor::at(body, 0), parsed: Parsed::default(), detail, threads, object_start: 0 };
+    walk.parsed.nodes.reserve(64);
+    let peek = walk.cursor.step(Jiter::peek)?;
+    walk.value(peek, Place::Holder, 0)?;
+    walk.cursor.step(Jiter::finish)?;
+    for part in around(body, &walk.parsed.routing) {
+        if let Err(error) = simdutf8::compat::from_utf8(&body[part.clone()]) {
+            return Err(Fault::NotUnicode { offset: part.start + error.valid_up_to() });
+        }
+    }
+    Ok(walk.parsed)
+}
+
+struct Walk<'a> {
     cursor: Cursor<'a>,
-    builder: &'a mut B,
+    parsed: Parsed,
     detail: Detail,
     threads: Option<usize>,
     /// The offset of the innermost open object.
     object_start: usize,
 }
 
-impl<'a, B: Builder> Walk<'a, B> {
-    fn value(&mut self, peek: Peek, place: Place, depth: usize) -> Result<B::Value, B::Error> {
-        if self.detail != Detail::Everything
-            && let Some(leaf) = self.shortcut(peek, place)?
-        {
-            return self.builder.leaf(leaf);
-        }
-        let leaf = match peek {
-            Peek::Array | Peek::Object if depth == MAX_DEPTH => return Err(Fault::from(too_deep()).into()),
-            Peek::Array => return self.list(place, depth + 1),
-            Peek::Object => return self.object(place, depth + 1),
-            Peek::String => return self.string(place),
-            Peek::Null => self.cursor.step(Jiter::known_null).map(|()| Leaf::Null)?,
-            Peek::True | Peek::False => Leaf::Bool(self.cursor.step(|jiter| jiter.known_bool(peek))?),
-            _ => self.number(peek)?,
-        };
-        self.builder.leaf(leaf)
+impl Walk<'_> {
+    fn push(&mut self, node: Node) -> Result<(), Fault> {
+        Ok(try_push(&mut self.parsed.nodes, node)?)
     }
 
-    fn shortcut(&mut self, peek: Peek, place: Place) -> Result<Option<Leaf<'a>>, Fault> {
+    fn value(&mut self, peek: Peek, place: Place, depth: usize) -> Result<(), Fault> {
+        if self.detail != Detail::Everything
+            && let Some(node) = self.condensed(peek, place, depth)?
+        {
+            return self.push(node);
+        }
+        let node = match peek {
+            Peek::Array => return self.list(place, depth),
+            Peek::Object => return self.object(place, depth),
+            Peek::String if place.holds_text() => self.routing_text(place)?,
+            Peek::String => Node::Str(self.cursor.string()?),
+            Peek::Null => self.cursor.step(Jiter::known_null).map(|()| Node::Null)?,
+            Peek::True | Peek::False => Node::Bool(self.cursor.step(|jiter| jiter.known_bool(peek))?),
+            _ => self.number(peek)?,
+        };
+        self.push(node)
+    }
+
+    /// One node for a value that would otherwise take one for each id or logprob, or a long string.
+    fn condensed(&mut self, peek: Peek, place: Place, depth: usize) -> Result<Option<Node>, Fault> {
+        let start = self.cursor.offset();
         Ok(match (place, peek) {
-            (Place::TokenIds, Peek::Array) if self.detail == Detail::RoutingAndTokens => {
-                let start = self.cursor.offset();
-                let ids = self.cursor.token_ids().filter(|ids| ids.len() >= LONG_LIST);
-                if ids.is_none() {
+            (Place::TokenIds, Peek::Array) if depth < MAX_DEPTH => self.cursor.token_ids().map(Node::TokenIds),
+            (Place::Logprobs, Peek::Array) => Some(Node::Logprobs(Logprobs::read(&mut self.cursor, depth)?.into())),
+            (Place::Prose, Peek::String) => {
+                self.cursor.skip(peek, depth)?;
+                Some(Node::Bool(self.cursor.offset() - start > 2))
+            }
+            (Place::Payload, Peek::Array) if depth + 3 <= MAX_DEPTH => {
+                let rows = self.cursor.nested_ids();
+                if rows.is_some() {
+                    try_push(&mut self.parsed.routing, start..self.cursor.offset())?;
+                } else {
+                    // If they are not even JSON, that is found here, before a node is made for each id.
+                    self.cursor.skip(peek, depth)?;
                     self.cursor.seek(start);
                 }
-                ids.map(Leaf::TokenIds)
-            }
-            (Place::TokenIds, Peek::Array) if !self.cursor.is_at_nested_list() => {
-                Some(Leaf::Count(self.cursor.count_items()?))
-            }
-            (Place::Logprobs, Peek::Array | Peek::Object) => {
-                self.long(|cursor| cursor.skip_logprobs(peek))?.then_some(Leaf::Null)
-            }
-            (Place::Payload, Peek::Array) => {
-                let start = self.cursor.offset();
-                let rows = self.long(Cursor::nested_ids);
-                if rows.is_none() {
-                    // If they are not even JSON, that is found here, before a value is made for each id.
-                    self.cursor.seek(start);
-                    self.long(|cursor| cursor.step(|jiter| jiter.known_skip(peek)))?;
-                    self.cursor.seek(start);
-                }
-                rows.map(Leaf::Rows)
+                rows.map(|rows| Node::Rows(rows.into()))
             }
             _ => None,
         })
     }
 
-    /// Runs work that may go on to the end of the body.
-    fn long<T: Send>(&mut self, work: impl FnOnce(&mut Cursor<'a>) -> T + Send) -> T {
-        let cursor = &mut self.cursor;
-        if cursor.body.len() - cursor.offset() < LARGE_WORK {
-            work(cursor)
-        } else {
-            self.builder.unlocked(|| work(cursor))
-        }
-    }
-
-    fn number(&mut self, peek: Peek) -> Result<Leaf<'a>, Fault> {
-        let (body, start) = (self.cursor.body, self.cursor.offset());
+    fn number(&mut self, peek: Peek) -> Result<Node, Fault> {
+        let start = self.cursor.offset();
         match self.cursor.jiter.known_number(peek) {
-            Ok(NumberAny::Int(NumberInt::Int(int))) => Ok(Leaf::Int(int)),
-            Ok(NumberAny::Float(float)) => Ok(Leaf::Float(float)),
+            Ok(NumberAny::Int(NumberInt::Int(int))) => Ok(Node::Int(int)),
+            Ok(NumberAny::Float(float)) => Ok(Node::Float(float)),
             Err(_) => {
                 self.cursor.seek(start);
                 let length = self.cursor.step(|jiter| jiter.known_number_bytes(peek))?.len();
-                Ok(Leaf::BigInt(&body[start..start + length]))
+                Ok(Node::BigInt(start..start + length))
             }
         }
     }
 
-    fn string(&mut self, place: Place) -> Result<B::Value, B::Error> {
-        let (body, start, threads) = (self.cursor.body, self.cursor.offset() + 1, self.threads);
-        if place.holds_text() {
-            let rest = &body[start..];
-            let stated = || match place {
-                Place::Data => Stated::by_object(&body[self.object_start..start]),
-                _ => Stated::by_text(rest),
-            };
-            if self.detail == Detail::RoutingByGuess
-                && let Some(length) = guess_end(rest, stated)
-            {
+    fn routing_text(&mut self, place: Place) -> Result<Node, Fault> {
+        let (body, quote) = (self.cursor.body, self.cursor.offset());
+        let (start, rest) = (quote + 1, &body[quote + 1..]);
+        let declared = || match place {
+            Place::Data => DeclaredShape::by_object(&body[self.object_start..start]),
+            _ => DeclaredShape::by_text(rest),
+        };
+        let guess = (self.detail == Detail::ReplyByGuess).then(|| guess_end(rest, declared)).flatten();
+        let node = match guess.or_else(|| stop(rest, self.threads).filter(|&stop| rest[stop] == b'"')) {
+            Some(length) => {
                 self.cursor.seek(start + length + 1);
-                return self.builder.leaf(Leaf::GuessedText(start..start + length));
+                (if guess.is_some() { Node::GuessedText } else { Node::Text })(start..start + length)
             }
-            let stop = near_stop(rest).or_else(|| self.builder.unlocked(|| far_stop(rest, threads)));
-            if let Some(length) = stop.filter(|&stop| rest[stop] == b'"') {
-                self.cursor.seek(start + length + 1);
-                return self.builder.leaf(Leaf::Text(start..start + length));
-            }
-            let text = self.long(|cursor| unescape(body, cursor.step(Jiter::known_bytes)?))?;
-            return self.builder.leaf(Leaf::UnescapedText(&text));
-        }
-        self.builder.leaf(Leaf::Str(&unescape(body, self.cursor.step(Jiter::known_bytes)?)?))
+            None => Node::EscapedText(self.cursor.string()?),
+        };
+        try_push(&mut self.parsed.routing, quote..self.cursor.offset())?;
+        Ok(node)
     }
 
-    fn list(&mut self, place: Place, depth: usize) -> Result<B::Value, B::Error> {
-        let mut list = self.builder.new_list()?;
-        let mut next = self.cursor.step(Jiter::known_array)?;
+    fn list(&mut self, place: Place, depth: usize) -> Result<(), Fault> {
+        let (slot, mut items) = (self.parsed.nodes.len(), 0);
+        self.push(Node::Null)?;
+        let mut next = self.cursor.open_list(depth)?;
         while let Some(peek) = next {
-            let item = self.value(peek, place.item(), depth)?;
-            self.builder.push(&mut list, item)?;
-            next = self.cursor.step(Jiter::array_step)?;
+            self.value(peek, place.item(), depth + 1)?;
+            (next, items) = (self.cursor.step(Jiter::array_step)?, items + 1);
         }
-        Ok(self.builder.end_list(list))
+        self.parsed.nodes[slot] = Node::List(items);
+        Ok(())
     }
 
-    fn object(&mut self, place: Place, depth: usize) -> Result<B::Value, B::Error> {
-        let (body, start) = (self.cursor.body, self.cursor.offset());
-        let mut object = self.builder.new_object()?;
-        let mut next = self.cursor.step(Jiter::next_object_bytes)?;
+    fn object(&mut self, place: Place, depth: usize) -> Result<(), Fault> {
+        let (slot, start, mut members) = (self.parsed.nodes.len(), self.cursor.offset(), 0);
+        self.push(Node::Null)?;
+        let mut seen = [false; PAYLOAD_KEYS.len()];
+        let mut next = self.cursor.open_object(depth)?;
         while let Some(key) = next {
-            let key = unescape(body, key)?;
-            let peek = self.cursor.step(Jiter::peek)?;
-            self.object_start = start;
-            let value = self.value(peek, place.member(&key), depth)?;
-            self.builder.insert(&mut object, &key, value)?;
-            next = self.cursor.step(Jiter::next_key_bytes)?;
+            let (member, peek) = (self.place_of(place, key.clone(), &mut seen)?, self.cursor.step(Jiter::peek)?);
+            if member == Place::Unread && self.detail != Detail::Everything {
+                self.cursor.skip(peek, depth + 1)?;
+            } else {
+                self.push(Node::Str(key))?;
+                (self.object_start, members) = (start, members + 1);
+                self.value(peek, member, depth + 1)?;
+            }
+            next = self.cursor.next_key()?;
         }
-        Ok(self.builder.end_object(object))
+        self.parsed.nodes[slot] = Node::Object(members);
+        Ok(())
+    }
+
+    /// A payload must state each thing once: text that arrives in pieces is decoded by what came before it.
+    fn place_of(&self, object: Place, key: Range<usize>, seen: &mut [bool]) -> Result<Place, Fault> {
+        let key = self.cursor.key(key)?;
+        if object == Place::Payload
+            && self.detail != Detail::Everything
+            && let Some(index) = PAYLOAD_KEYS.iter().position(|name| **name == *key)
+            && std::mem::replace(&mut seen[index], true)
+        {
+            return Err(error!(Format, "a routing payload states its {} twice", key.escape_ascii()).into());
+        }
+        Ok(object.member(&key))
     }
 }
