@@ -24,9 +24,7 @@ def best_peer(reply):
 
 def race_for(race, reply, contender, rivals, **settings):
     expected = reply.expected
-    settings.setdefault("rounds", 101 if reply.tokens <= 2_048 else 21 if reply.tokens <= 32_768 else 7)
-    # Caches and vector units take about 0.2 ms to warm, so a short call's time would depend on who ran before it.
-    settings.setdefault("lead_in", 8 if reply.tokens <= 2_048 else 0)
+    settings = workload.pacing(reply.tokens) | settings
     race(contender, rivals, is_right=lambda got: np.array_equal(got, expected), nbytes=expected.nbytes, **settings)
 
 
@@ -35,18 +33,6 @@ def race_for(race, reply, contender, rivals, **settings):
 def test_body(race, form, tokens):
     reply = workload.reply(form, tokens)
     race_for(race, reply, ours(reply.body), best_peer(reply) | {"threads=1": ours(reply.body, threads=1)})
-
-
-@pytest.mark.parametrize("tokens", SIZES)
-@pytest.mark.parametrize("form", FORMS)
-def test_parsing_peers(race, form, tokens):
-    """A race of its own, because these peers' garbage would leave the best one with cold caches and fresh pages."""
-    reply = workload.reply(form, tokens)
-    rivals = {
-        "jiter": lambda: peers.pybase64_numpy(form, jiter.from_json(reply.body)),
-        "today": partial(peers.frameworks_today, form, reply.body),
-    }
-    race_for(race, reply, ours(reply.body), rivals, rounds=5)
 
 
 @pytest.mark.parametrize("tokens", [2_048, 32_768])
@@ -73,12 +59,6 @@ def test_results_kept(race, form):
     reply = workload.reply(form, 32_768)
     workload.touch_memory()
     race_for(race, reply, ours(reply.body), best_peer(reply), keep=True)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_read(race, form):
-    reply = workload.reply(form, 32_768)
-    race_for(race, reply, lambda: read(reply.body, layout=LAYOUT).routing(), best_peer(reply))
 
 
 def test_256_choices(race):

@@ -90,6 +90,7 @@ def run(client, form, url):
 
 
 def peak_over_results(client, form, url):
+    workload.age_allocator()
     before = reset_peak()
     results = run(client, form, url)
     return (resident_bytes("VmHWM") - before) / sum(result.nbytes for result in results)

@@ -7,8 +7,14 @@ from typing import Any
 
 import pytest
 
+import workload
+
 Contender = Callable[[], Any]
 _SUMMARY = pytest.StashKey[list[str]]()
+
+
+def pytest_sessionstart() -> None:
+    workload.age_allocator()
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, Callable
 from typing import Any
 
 import jiter
+import msgspec
 import numpy as np
 import pybase64
 from numpy.typing import NDArray
@@ -31,14 +32,14 @@ def _parts(form: str, reply: Any, b64decode: Callable[..., bytes]) -> list[Ids]:
     return [np.frombuffer(b64decode(reply["meta_info"]["routed_experts"], validate=True), "<i4").reshape(-1, *ROW)]
 
 
-def frameworks_today(form: str, body: bytes) -> Ids:
-    """`json.loads` and `b64decode`, without validation, which is the standard library's default and faster mode."""
-    parts = _parts(form, json.loads(body), lambda text, validate: base64.b64decode(text))
+def _plain_routing(form: str, reply: Any) -> Ids:
+    """`b64decode` without validation, which is the standard library's default and faster mode."""
+    parts = _parts(form, reply, lambda text, validate: base64.b64decode(text))
     return np.concatenate([*parts, np.zeros((1, *ROW), np.int16)], dtype=np.int16, casting="unsafe")
 
 
-def find_and_decode(form: str, body: bytes) -> Ids:
-    """Finds the text by its key, parses only the rest, and decodes in blocks that stay in cache."""
+def _cut_texts(form: str, body: bytes) -> tuple[list[memoryview], bytes]:
+    """Finds the routing text by its key. Gives it, prompt first, and the rest of the JSON."""
     key, view = KEYS[form], memoryview(body)
     texts, rest, end = [], [], 0
     for _ in range(2 if form == "split" else 1):
@@ -46,8 +47,75 @@ def find_and_decode(form: str, body: bytes) -> Ids:
         rest.append(view[end:start])
         end = body.find(b'"', start)
         texts.append(view[start:end])
-    jiter.from_json(b"".join([*rest, view[end:]]))
-    return decode_in_blocks(form, texts[::-1])  # the body has the split form's completion part first
+    return texts[::-1], b"".join([*rest, view[end:]])
+
+
+def find_and_decode(form: str, body: bytes) -> Ids:
+    """Parses only the JSON around the text, and decodes in blocks that stay in cache."""
+    texts, rest = _cut_texts(form, body)
+    jiter.from_json(rest)
+    return decode_in_blocks(form, texts)
+
+
+class _Entry(msgspec.Struct, gc=False):
+    logprob: float
+
+
+class _Triple(msgspec.Struct, array_like=True, gc=False):
+    logprob: float
+
+
+class _Logprobs(msgspec.Struct):
+    content: list[_Entry]
+
+
+class _Choice(msgspec.Struct):
+    token_ids: list[int]
+    logprobs: _Logprobs
+
+
+class _Chat(msgspec.Struct):
+    choices: list[_Choice]
+    prompt_token_ids: list[int]
+
+
+class _MetaInfo(msgspec.Struct):
+    output_token_logprobs: list[_Triple]
+
+
+class _Generated(msgspec.Struct):
+    output_ids: list[int]
+    meta_info: _MetaInfo
+
+
+_CHAT, _GENERATED = msgspec.json.Decoder(_Chat), msgspec.json.Decoder(_Generated)
+
+
+def msgspec_sample(form: str, body: bytes, prompt: Ids | None) -> tuple[Ids, Ids, Ids]:
+    """Token ids, logprobs and routing. Only the wanted fields are decoded. SGLang does not repeat the `prompt`."""
+    texts, rest = _cut_texts(form, body)
+    if prompt is not None:
+        generated = _GENERATED.decode(rest)
+        sampled, entries = generated.output_ids, generated.meta_info.output_token_logprobs
+        tokens = np.concatenate([prompt, np.fromiter(sampled, np.int32, len(sampled))])
+    else:
+        chat = _CHAT.decode(rest)
+        ids, entries = chat.prompt_token_ids + chat.choices[0].token_ids, chat.choices[0].logprobs.content
+        tokens = np.fromiter(ids, np.int32, len(ids))
+    logprobs = np.fromiter([entry.logprob for entry in entries], np.float32, len(entries))
+    return tokens, logprobs, decode_in_blocks(form, texts)
+
+
+def frameworks_sample(form: str, body: bytes, prompt: Ids | None) -> tuple[Ids, Ids, Ids]:
+    """The same job as the frameworks do it today."""
+    reply = json.loads(body)
+    if prompt is not None:
+        tokens = np.concatenate([prompt, reply["output_ids"]])
+        logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+    else:
+        tokens = np.array(reply["prompt_token_ids"] + reply["choices"][0]["token_ids"])
+        logprobs = [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]
+    return tokens, np.array(logprobs, np.float32), _plain_routing(form, reply)
 
 
 def decode_in_blocks(form: str, texts: list[Any]) -> Ids:

@@ -5,6 +5,7 @@ import io
 import json
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,16 @@ def group(count: int = 16) -> list[Sample]:
 
 @dataclass
 class Reply:
-    """Three quarters of the tokens are prompt. Token ids are included, and logprobs are not."""
+    """With `logprobs`, half of the tokens are sampled, and come with their text. Without, a quarter are."""
 
     form: str
     tokens: int
+    logprobs: bool = False
+    script: str = "granite"
+
+    @property
+    def prompt_len(self) -> int:
+        return self.tokens // 2 if self.logprobs else self.tokens * 3 // 4
 
     @cached_property
     def expected(self) -> NDArray[np.int16]:
@@ -54,22 +61,44 @@ class Reply:
         return ids
 
     @cached_property
+    def token_ids(self) -> list[int]:
+        return np.resize(np.load(_DATA / "granite_token_ids.npy"), self.tokens).tolist()
+
+    @cached_property
+    def values(self) -> list[float]:
+        """Float32 logprobs from -1e-6 to -10, which spell out as long as a server's do."""
+        exponents = np.random.default_rng(0).triangular(-6, -0.5, 1, self.tokens - self.prompt_len)
+        return (-(10**exponents)).astype(np.float32).tolist()
+
+    @cached_property
     def body(self) -> bytes:
-        prompt_len, rows = self.tokens * 3 // 4, self.expected[:-1]
-        token_ids = np.resize(np.load(_DATA / "granite_token_ids.npy"), self.tokens).tolist()
-        choice: dict[str, Any] = {"index": 0, "finish_reason": "stop", "token_ids": token_ids[prompt_len:]}
-        reply = {"object": "chat.completion", "choices": [choice], "prompt_token_ids": token_ids[:prompt_len]}
+        prompt_len, rows = self.prompt_len, self.expected[:-1]
+        prompt, sampled = self.token_ids[:prompt_len], self.token_ids[prompt_len:]
+        texts = list(islice(cycle(_token_texts(self.script)), prompt_len, self.tokens)) if self.logprobs else []
+        usage = {"prompt_tokens": prompt_len, "completion_tokens": len(sampled)}
+        if self.form == "sglang":
+            meta_info = {"id": "b2f5ff47", "finish_reason": {"type": "stop", "matched": 0}, **usage}
+            if self.logprobs:
+                triples = [[value, token, None] for value, token in zip(self.values, sampled, strict=True)]
+                meta_info |= {"output_token_logprobs": triples, "output_token_logprobs_length": len(triples)}
+            meta_info |= {"cached_tokens": 0, "routed_experts": _text(rows.astype("<i4").tobytes())}
+            return compact({"text": "".join(texts), "output_ids": sampled, "meta_info": meta_info})
+
+        entries = [
+            {"token": text, "logprob": value, "bytes": list(text.encode()), "top_logprobs": []}
+            for text, value in zip(texts, self.values, strict=False)
+        ]
+        choice: dict[str, Any] = {"index": 0, "message": {"role": "assistant", "content": "".join(texts)}}
+        choice |= {"logprobs": {"content": entries} if entries else None, "finish_reason": "stop", "token_ids": sampled}
+        reply = {"id": "chatcmpl-8d2283ea", "object": "chat.completion", "model": "moe", "choices": [choice]}
+        reply |= {"usage": usage, "prompt_token_ids": prompt}
         if self.form == "split":
             reply["prompt_routed_experts"] = _part(rows[:prompt_len])
             choice["routed_experts"] = _part(rows[prompt_len:])
-        elif self.form == "vllm":
+        else:
             file = io.BytesIO()
             np.save(file, rows.astype(np.uint8))
             choice["routed_experts"] = _text(file.getvalue())
-        else:
-            counts = {"prompt_tokens": prompt_len, "completion_tokens": self.tokens - prompt_len}
-            meta_info = {**counts, "routed_experts": _text(rows.astype("<i4").tobytes())}
-            reply = {"text": "", "output_ids": token_ids[prompt_len:], "meta_info": meta_info}
         return compact(reply)
 
     @cached_property
@@ -85,8 +114,28 @@ class Reply:
 
 
 @lru_cache(maxsize=1)
-def reply(form: str, tokens: int) -> Reply:
-    return Reply(form, tokens)
+def reply(form: str, tokens: int, logprobs: bool = False, script: str = "granite") -> Reply:
+    return Reply(form, tokens, logprobs, script)
+
+
+def _token_texts(script: str) -> list[str]:
+    """Granite's own tokens, or as many with every letter in Chinese or an escape after every word."""
+    texts: list[str] = json.loads((_DATA / "granite_tokens.json").read_bytes())
+    if script == "chinese":
+        return ["".join(chr(0x4E00 + 37 * ord(letter) % 20_000) for letter in text[::3]) for text in texts]
+    if script == "escapes":
+        return [text + '\n"\\\x1b'[len(text) % 4] for text in texts]
+    return texts
+
+
+def age_allocator() -> None:
+    """Once glibc has seen a large block freed, as in any long-running client, it keeps such blocks for reuse."""
+    np.empty(31 << 20, np.uint8)
+
+
+def pacing(tokens: int) -> dict[str, int]:
+    """Caches and vector units take about 0.2 ms to warm, so a short call's time would depend on who ran before it."""
+    return {"rounds": 101, "lead_in": 8} if tokens <= 2_048 else {"rounds": 21 if tokens <= 32_768 else 7}
 
 
 def touch_memory() -> None:
@@ -95,7 +144,7 @@ def touch_memory() -> None:
 
 
 def compact(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
 
 
 def _text(data: bytes) -> str:
