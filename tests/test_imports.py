@@ -11,7 +11,7 @@ import routed_experts
 
 PACKAGE = Path(routed_experts.__file__).parent
 LAYERS = ["_core", "_model", "_replies", "_training", "_files"]
-FRONT_ENDS = ["verifiers", "_replay", "torch", "_cli"]
+FRONT_ENDS = ["verifiers", "_replay", "torch", "megatron", "_cli"]
 # These know nothing of routing, and a front end may share them.
 PLUMBING = ("routed_experts._model.text.", "routed_experts._files.atomic.")
 MODULES = {
@@ -49,7 +49,7 @@ def test_each_folder_imports_only_what_it_may():
             assert used <= set(LAYERS[: LAYERS.index(own) + 1]), module
         elif own in FRONT_ENDS:
             used = {folder(name) for name in imported_by(module) if not name.startswith(PLUMBING)}
-            assert used <= {*public, own, "verifiers", "_replay"}, module
+            assert used <= {*public, own, "verifiers", "_replay", "torch"}, module
 
 
 def test_importing_loads_no_extra():

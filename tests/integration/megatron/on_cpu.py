@@ -5,8 +5,6 @@ from functools import wraps
 from unittest.mock import Mock
 
 import torch
-from megatron.core.tensor_parallel import random
-from megatron.core.transformer.moe import moe_utils
 
 
 def without_cuda_device(factory):
@@ -28,13 +26,21 @@ def with_integer_splits(all_to_all):
 
 
 def stand_in_for_cuda():
+    """Call this before anything imports Megatron."""
+    # Megatron is older than the pinned torch. It reads this removed name on import, and then uses torch.compile.
+    torch.jit.script = None
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer import multi_token_prediction
+    from megatron.core.transformer.moe import moe_utils
+
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.synchronize = Mock()
     torch.cuda.stream = nullcontext
     random._get_cuda_rng_state = random._set_cuda_rng_state = Mock()
     random.CudaRNGStatesTracker.fork = lambda *_: nullcontext()
-    for name in ("zeros", "tensor", "empty"):
+    for name in ("zeros", "tensor", "empty", "ones"):
         setattr(torch, name, without_cuda_device(getattr(torch, name)))
     torch.distributed.all_to_all_single = with_integer_splits(torch.distributed.all_to_all_single)
     # Undefined without Transformer Engine, and read all the same.
     moe_utils.te_general_gemm = None
+    multi_token_prediction.is_inference_column_parallel_linear = lambda _: False

@@ -1,133 +1,159 @@
-"""Megatron's own cutting functions are the oracle for every rank. torch's fake backend lets one process be any rank."""
+"""Every rank of a later pipeline stage gets its own tokens' routing, and refuses other tokens."""
 
-from functools import partial
-from types import SimpleNamespace
+from collections import Counter
 
+import judge
 import numpy as np
 import pytest
 import torch
 import trainers
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import scatter_to_sequence_parallel_region
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe.moe_utils import topk_routing_with_score_function
-from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
-from megatron.core.transformer.transformer_block import get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
-from megatron_replay import this_rank
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from models import LAYOUT, gpt_chunks, needs_hybrid_model
+from ranks import as_rank
 
 import routed_experts as rx
+from routed_experts.megatron import RouterReplay
 
-LAYOUT = rx.MoeLayout(layers=8, top_k=3, num_experts=16, dense_layers=[0, 1])
-RANKS = [(tp, cp, rank) for tp in (1, 2, 4) for cp in (1, 2, 3, 4) for rank in range(tp * cp)]
-
-
-@pytest.fixture
-def become_rank():
-    def become(tp, cp, rank):
-        torch.distributed.init_process_group("fake", rank=rank, world_size=tp * cp, store=FakeStore())
-        parallel_state.initialize_model_parallel(tp, context_parallel_size=cp, create_gloo_process_groups=False)
-
-    yield become
-    parallel_state.destroy_model_parallel()
-    torch.distributed.destroy_process_group()
+WORLDS = [
+    (1, 1),
+    (2, 1),
+    (1, 2),
+    (1, 3),
+    (2, 2),
+    *(pytest.param(*sizes, marks=pytest.mark.thorough) for sizes in [(4, 2), (2, 4)]),
+]
+SAMPLES, TABLE = trainers.make_samples([21, 9, 30], LAYOUT)
 
 
-def layouts(tp, cp, lengths):
-    """The trainer's own way to its tokens, the keywords of `Sharding`, and the options of `shard`."""
-    chunks = 2 * cp if cp > 1 else 1
-    align = tp * chunks
-    total = align * (3 + sum(trainers.round_up(length, align) // align for length in lengths))
-    width, multiple = trainers.round_up(max(lengths), align), cp * tp * 4
-    return [
-        (partial(trainers.packed_with_long_tail, align=align), {"align": align}, {}),
-        (partial(trainers.packed_with_long_tail, align=align, total=total), {"align": align}, {"pad_to": total}),
-        (
-            partial(trainers.packed_then_padded, align=chunks, multiple=multiple),
-            {"align": chunks, "tail": "own"},
-            {"pad_to_multiple": multiple},
-        ),
-        (partial(trainers.padded_rows, width=width), {"width": width}, {}),
-    ]
+def run_later_stage(model, given, cut_tokens):
+    """Stands in for the stage before, whose output has the tokens in channel 0."""
+    tokens = cut_tokens.T.contiguous()
+    tokens = scatter_to_sequence_parallel_region(tokens) if model.config.sequence_parallel else tokens
+    hidden = torch.randn(*tokens.shape, model.config.hidden_size)
+    hidden[..., 0] = tokens / trainers.VOCABULARY
+    model.set_input_tensor(hidden)
+    with torch.no_grad():
+        model.eval()(**given)
 
 
-@pytest.mark.parametrize("sequence_parallel", [True, False])
-@pytest.mark.parametrize(("tp", "cp", "rank"), RANKS)
-def test_a_shard_holds_the_tokens_that_megatron_gives_the_rank(become_rank, tp, cp, rank, sequence_parallel):
-    become_rank(tp, cp, rank)
-    config = SimpleNamespace(sequence_parallel=sequence_parallel)
-    for seed in range(5):
-        lengths = np.random.default_rng(seed).integers(1, 70, 1 + seed).tolist()
-        samples, experts = trainers.make_samples(lengths, LAYOUT, seed)
-        for lay_out, geometry, options in layouts(tp, cp, lengths):
-            input_ids = lay_out(samples)
-            tokens = input_ids.T.contiguous()
-            tokens = (scatter_to_sequence_parallel_region(tokens) if sequence_parallel else tokens).flatten().numpy()
-            expected = experts[tokens][:, LAYOUT.moe_layers].transpose(1, 0, 2)
-
-            part = rx.shard(samples, layout=LAYOUT, sharding=this_rank(config, **geometry), pad="missing", **options)
-            np.testing.assert_array_equal(part.ids, expected)
-            np.testing.assert_array_equal(part.mask, expected[0, :, 0] >= 0)
-            np.testing.assert_array_equal(part.token_ids, np.where(tokens == trainers.PAD, -1, tokens))
-            part.verify(input_ids)
-            part.verify(tokens)
+def run(model, trainer, samples):
+    run_later_stage(model, trainer(samples, False), trainer(samples, True)["input_ids"])
 
 
-def test_verify_tells_slimes_layout_from_verls(become_rank):
-    become_rank(tp=2, cp=2, rank=2)
-    config = SimpleNamespace(sequence_parallel=True)
-    samples, _ = trainers.make_samples([11, 27], LAYOUT)
-    verl_tokens = trainers.packed_with_long_tail(samples, align=8)
-    slime = rx.shard(samples, layout=LAYOUT, sharding=this_rank(config, align=4, tail="own"), pad_to_multiple=16)
-    assert 2 * len(slime.token_ids) == verl_tokens.numel()
-    with pytest.raises(rx.AlignmentError, match="sample 0") as caught:
-        slime.verify(verl_tokens)
-    assert caught.value.position == 3
+def last_stage(rank, tp, cp):
+    return as_rank(tp * cp + rank, tp, cp, pp=2)
 
 
+@pytest.mark.parametrize(("tp", "cp"), WORLDS)
+def test_the_ranks_together_force_each_token_once(tp, cp):
+    counts, expected = Counter(), 0
+    for rank in range(tp * cp):
+        with last_stage(rank, tp, cp):
+            (model,) = gpt_chunks()
+            replay = RouterReplay(model, layout=LAYOUT)
+            _, table = trainers.make_samples([511], LAYOUT)
+            seen = judge.watch([model], table)
+            for seed in range(4):
+                lengths = np.random.default_rng(seed).integers(1, 32, 1 + seed).tolist()
+                samples = [
+                    rx.Sample(s.token_ids, table[s.token_ids]) for s in trainers.make_samples(lengths, LAYOUT)[0]
+                ]
+                for trainer in trainers.ALL:
+                    with replay.force(samples, on_missing="fill"):
+                        run(model, trainer, samples)
+                    expected += (rank == 0) * judge.forced_routings(table, samples, LAYOUT) // 5 * 3
+            counts += seen
+    assert (counts["forward wrong"], counts["forward forced"]) == (0, expected)
+
+
+def test_without_sequence_parallelism_each_tp_rank_routes_every_token():
+    with last_stage(1, tp=2, cp=1):
+        (model,) = gpt_chunks(sequence_parallel=False)
+        counts = judge.watch([model], TABLE)
+        with RouterReplay(model, layout=LAYOUT).force(SAMPLES):
+            run(model, trainers.verl, SAMPLES)
+    assert (counts["forward wrong"], counts["forward forced"] * 5) == (
+        0,
+        judge.forced_routings(TABLE, SAMPLES, LAYOUT) * 3,
+    )
+
+
+def with_token_changed(sample, position):
+    return rx.Sample(np.where(np.arange(len(sample)) == position, 500, sample.token_ids), sample.routing)
+
+
+@pytest.mark.parametrize("trainer", trainers.ALL[:-1])
+@pytest.mark.parametrize("is_cut", [True, False])
 @pytest.mark.parametrize(
-    "pipeline",
+    "samples",
     [
-        {"pipeline_model_parallel_size": 4},
-        {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2},
-        {
-            "pipeline_model_parallel_size": 3,
-            "num_layers_in_first_pipeline_stage": 1,
-            "num_layers_in_last_pipeline_stage": 3,
-        },
+        pytest.param([SAMPLES[0], with_token_changed(SAMPLES[1], 5), SAMPLES[2]], id="one other token"),
+        pytest.param([SAMPLES[1], SAMPLES[0], SAMPLES[2]], id="another order"),
+        pytest.param(SAMPLES[:2], id="one too few"),
+        pytest.param([*SAMPLES, SAMPLES[0]], id="one too many"),
     ],
 )
-def test_the_pipeline_stages_together_hold_each_router_once(pipeline):
-    config = TransformerConfig(
-        num_layers=8, hidden_size=8, num_attention_heads=2, pipeline_dtype=torch.float32, **pipeline
+def test_other_samples_are_refused_by_some_cp_rank(trainer, is_cut, samples):
+    refusals = 0
+    for rank in range(2):
+        with last_stage(rank, tp=1, cp=2):
+            (model,) = gpt_chunks()
+            try:
+                with RouterReplay(model, layout=LAYOUT).force(samples):
+                    run_later_stage(model, trainer(SAMPLES, is_cut), trainer(SAMPLES, True)["input_ids"])
+            except rx.AlignmentError:
+                refusals += 1
+    assert refusals > 0
+
+
+@pytest.mark.parametrize("trainer", trainers.ALL[:-1])
+def test_the_error_names_the_token(trainer):
+    with last_stage(0, tp=1, cp=2):
+        (model,) = gpt_chunks()
+        with (
+            pytest.raises(rx.AlignmentError, match="token 500 of sample 0, position 2") as caught,
+            RouterReplay(model, layout=LAYOUT).force([with_token_changed(SAMPLES[0], 2), *SAMPLES[1:]]),
+        ):
+            run(model, trainer, SAMPLES)
+    assert (caught.value.expected, caught.value.got, caught.value.position) == (500, 3, 2)
+
+
+def test_a_contiguous_cut_is_told_from_a_zigzag_that_also_fits():
+    """Rank 0 holds tokens 1 and 2. In a zigzag it would hold token 1 and padding."""
+    samples, table = trainers.make_samples([3], LAYOUT)
+    with last_stage(0, tp=1, cp=2):
+        (model,) = gpt_chunks()
+        counts, given = judge.watch([model], table), trainers.arguments(torch.tensor([[1, 2]]), [3], [4])
+        with RouterReplay(model, layout=LAYOUT).force(samples):
+            run_later_stage(model, given, given["input_ids"])
+    assert (counts["forward wrong"], counts["forward forced"]) == (0, 6)
+
+
+def test_dynamic_cp_names_its_group_in_the_call():
+    with last_stage(3, tp=1, cp=4):
+        (model,) = gpt_chunks()
+        pair = torch.distributed.new_group([6, 7])
+        lines = [trainers.padded(sample, 32) for sample in SAMPLES]
+        given = trainers.arguments(torch.cat([line[:, 8:24] for line in lines], dim=1), [32] * 3)
+        given["packed_seq_params"].cp_group, given["packed_seq_params"].local_cp_size = pair, 2
+        counts = judge.watch([model], TABLE)
+        with RouterReplay(model, layout=LAYOUT).force(SAMPLES):
+            run_later_stage(model, given, given["input_ids"])
+        assert parallel_state.get_context_parallel_world_size() == 4
+    assert counts["forward wrong"] == 0 < counts["forward forced"]
+
+
+@needs_hybrid_model
+def test_a_packed_line_that_megatron_folds_for_its_routers():
+    with last_stage(0, tp=1, cp=1):
+        (model,) = gpt_chunks()
+        given = trainers.arguments(torch.cat([trainers.padded(sample, 32) for sample in SAMPLES], dim=1), [32] * 3)
+        given["packed_seq_params"].tokens_per_sample = 32
+        counts = judge.watch([model], TABLE)
+        with RouterReplay(model, layout=LAYOUT).force(SAMPLES):
+            run_later_stage(model, given, given["input_ids"])
+    assert (counts["forward wrong"], counts["forward forced"] * 5) == (
+        0,
+        judge.forced_routings(TABLE, SAMPLES, LAYOUT) * 3,
     )
-    samples, experts = trainers.make_samples([9, 4], LAYOUT)
-    chunks, parts = config.virtual_pipeline_model_parallel_size, []
-    for chunk in range(chunks) if chunks else [None]:
-        for rank in range(config.pipeline_model_parallel_size):
-            first = get_transformer_layer_offset(config, vp_stage=chunk, pp_rank=rank)
-            owned = range(first, first + get_num_layers_to_build(config, vp_stage=chunk, pp_rank=rank))
-            layers = [layer for layer in owned if layer in LAYOUT.moe_layers]
-            parts.append(rx.shard(samples, layout=LAYOUT, sharding=rx.Sharding(), layers=layers, pad="missing").ids)
-    assert parts[0].shape == (0, 13, LAYOUT.top_k)
-    np.testing.assert_array_equal(np.concatenate(parts), experts[1:, LAYOUT.moe_layers].transpose(1, 0, 2))
-
-
-def routed(ids, tokens):
-    """How many experts Megatron's routing function gives each token when it replays `ids`."""
-    router = RouterReplay()
-    router.set_target_indices(torch.from_numpy(ids))
-    router.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
-    logits = torch.zeros(tokens, LAYOUT.num_experts)
-    return topk_routing_with_score_function(logits, LAYOUT.top_k, router_replay=router)[1].sum(dim=1).tolist()
-
-
-def test_the_traps_that_the_docs_list():
-    cut = partial(rx.shard, trainers.make_samples([4], LAYOUT)[0], layout=LAYOUT, sharding=rx.Sharding())
-    assert routed(cut().ids[0], 4) == routed(cut(dtype="int64").ids[0], 4) == [3, 3, 3, 3]
-    assert routed(cut(pad="zeros").ids[0], 4) == [3, 3, 3, 1]
-    assert routed(cut().ids[0][:2], 4) == [3, 3, 0, 0]
-    for options in ({"dtype": "int16"}, {"dtype": "uint8"}, {"pad": "missing"}):
-        with pytest.raises(RuntimeError, match=r"(?i)index"):
-            routed(cut(**options).ids[0], 4)
