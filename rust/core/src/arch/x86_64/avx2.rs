@@ -50,19 +50,76 @@ const fn gather(first: usize, count: usize, place: usize, stride: usize) -> [[u8
     [table; 2]
 }
 
-/// 16 characters for each half, as 24-bit groups. Sets a bit in `faults` for any that is not base64.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn decode_groups(left: [u8; 16], right: [u8; 16], faults: &mut __m256i) -> __m256i {
-    let chars = _mm256_setr_m128i(bytemuck::cast(left), bytemuck::cast(right));
+fn both(left: [u8; 16], right: [u8; 16]) -> __m256i {
+    _mm256_setr_m128i(bytemuck::cast(left), bytemuck::cast(right))
+}
+
+/// The 12 bits of each two characters. Sets a bit in `faults` for any character that is not base64.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn decode_pairs(chars: __m256i, faults: &mut __m256i) -> __m256i {
     let high = _mm256_and_si256(_mm256_srli_epi32::<4>(chars), _mm256_set1_epi8(15));
     let allowed = _mm256_shuffle_epi8(bytemuck::cast(TABLES.allowed), chars);
     let bit = _mm256_shuffle_epi8(bytemuck::cast(TABLES.bits), high);
     *faults = _mm256_or_si256(*faults, _mm256_andnot_si256(allowed, bit));
     let offset = _mm256_shuffle_epi8(bytemuck::cast(TABLES.offsets), high);
     let sextets = _mm256_min_epu8(_mm256_add_epi8(chars, offset), _mm256_set1_epi8(63));
-    let pairs = _mm256_maddubs_epi16(sextets, _mm256_set1_epi16(1 << 8 | 1 << 6));
-    _mm256_madd_epi16(pairs, _mm256_set1_epi32(1 << 16 | 1 << 12))
+    _mm256_maddubs_epi16(sextets, _mm256_set1_epi16(1 << 8 | 1 << 6))
+}
+
+/// 16 characters for each half, as 24-bit groups.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn decode_groups(left: [u8; 16], right: [u8; 16], faults: &mut __m256i) -> __m256i {
+    _mm256_madd_epi16(decode_pairs(both(left, right), faults), _mm256_set1_epi32(1 << 16 | 1 << 12))
+}
+
+/// 128 characters for each half, as 24 int32 ids that are expected to be below 256, as SGLang sends most models'.
+///
+/// Three bytes in four are then zero. 16 characters hold three ids, and read `xxAAAyyAAAzzAAAA`. So only six are
+/// decoded, and the others are compared with 'A'. Of its 12 bits, `xx` has the id in the highest 8, `yy` in the
+/// middle ones and `zz` in the lowest. A bit below the id is a fault, and one above it makes the id too large.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn decode_small_ids(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -> [__m256i; 3] {
+    const ID_CHARS: [u8; 6] = [0, 1, 5, 6, 10, 11];
+    // For each 16 characters: a shuffle that puts its six after those of the one before, wrapping around.
+    // Then a mask of the other ten, and for each id the factor that moves it to the highest 8 of the 12 bits.
+    const PLAN: ([[[u8; 16]; 2]; 8], [[u8; 16]; 2], [[[i16; 8]; 2]; 3]) = {
+        let (mut shuffles, mut others, mut factors) = ([[[0x80; 16]; 2]; 8], [[0xff; 16]; 2], [[[0; 8]; 2]; 3]);
+        let mut index = 0;
+        while index < 96 {
+            let (half, char) = (index / 48, index % 48);
+            shuffles[char / 6][half][char % 16] = ID_CHARS[char % 6];
+            others[half][ID_CHARS[char % 6] as usize] = 0;
+            factors[char / 16][half][char / 2 % 8] = [1, 4, 16][char / 2 % 3];
+            index += 1;
+        }
+        (shuffles, others, factors)
+    };
+    let (mut picked, mut not_a): ([__m256i; 8], _) = (bytemuck::cast(PLAN.0), _mm256_setzero_si256());
+    for (index, slot) in picked.iter_mut().enumerate() {
+        let chars = both(left[index], right[index]);
+        not_a = _mm256_or_si256(not_a, _mm256_xor_si256(chars, _mm256_set1_epi8(b'A' as i8)));
+        *slot = _mm256_shuffle_epi8(chars, *slot);
+    }
+    let [a, b, c, d, e, f, g, h] = picked;
+    let mut ids = [
+        _mm256_blend_epi32::<0x88>(_mm256_or_si256(a, b), c),
+        _mm256_or_si256(_mm256_or_si256(d, e), _mm256_blend_epi32::<0xcc>(c, f)),
+        _mm256_blend_epi32::<0x11>(_mm256_or_si256(g, h), f),
+    ];
+    let mut all_bits = _mm256_setzero_si256();
+    for (slot, factors) in ids.iter_mut().zip(PLAN.2) {
+        let bits = _mm256_mullo_epi16(decode_pairs(*slot, faults), bytemuck::cast(factors));
+        all_bits = _mm256_or_si256(all_bits, bits);
+        *slot = _mm256_srli_epi16::<4>(bits);
+    }
+    let stray_bits = _mm256_and_si256(all_bits, _mm256_set1_epi16(15));
+    *faults = _mm256_or_si256(*faults, _mm256_or_si256(stray_bits, _mm256_and_si256(not_a, bytemuck::cast(PLAN.1))));
+    ids
 }
 
 /// 64 characters for each half, as bytes.
@@ -104,10 +161,15 @@ fn halves(text: &[[u8; 64]]) -> (&[[u8; 16]], &[[u8; 16]]) {
 /// 24 ids for each half, as int16.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn decode_ids<const WIDTH: usize>(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -> [__m256i; 3] {
+fn decode_ids<const WIDTH: usize, const SMALL: bool>(
+    left: &[[u8; 16]],
+    right: &[[u8; 16]],
+    faults: &mut __m256i,
+) -> [__m256i; 3] {
     match WIDTH {
         1 => decode_widened(left, right, faults),
         2 => decode_bytes(left, right, faults),
+        _ if SMALL => decode_small_ids(left, right, faults),
         _ => {
             let ([a, b, c], [d, e, f]) =
                 (decode_bytes(left, right, faults), decode_bytes(&left[4..], &right[4..], faults));
@@ -123,9 +185,9 @@ fn in_order([a, b, c]: [__m256i; 3]) -> [__m256i; 3] {
     [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_blend_epi32::<0xf0>(c, a), _mm256_permute2x128_si256::<0x31>(b, c)]
 }
 
-/// Decodes ids that take `WIDTH` bytes on the wire to int16.
+/// Decodes ids that take `WIDTH` bytes on the wire to int16. With `SMALL`, `highest` must be below 256.
 #[target_feature(enable = "avx2")]
-pub fn to_int16<const WIDTH: usize>(
+pub fn to_int16<const WIDTH: usize, const SMALL: bool>(
     text: &[u8],
     out: &mut [Line],
     bias: u16,
@@ -136,7 +198,7 @@ pub fn to_int16<const WIDTH: usize>(
     let out: &mut [[__m256i; 3]] = bytemuck::cast_slice_mut(out);
     for (text, out) in text.as_chunks::<64>().0.as_chunks::<WIDTH>().0.iter().zip(out) {
         let (left, right) = halves(text);
-        for (slot, ids) in out.iter_mut().zip(in_order(decode_ids::<WIDTH>(left, right, &mut faults))) {
+        for (slot, ids) in out.iter_mut().zip(in_order(decode_ids::<WIDTH, SMALL>(left, right, &mut faults))) {
             let biased = if WIDTH == 1 { ids } else { _mm256_add_epi16(ids, _mm256_set1_epi16(bias as i16)) };
             largest = _mm256_max_epu16(largest, biased);
             store(slot, ids, bypass_cache);
@@ -163,7 +225,7 @@ pub fn to_bytes(text: &[u8], out: &mut [Line], _bias: u16, highest: u16, bypass_
 
 /// Decodes ids that take `WIDTH` bytes on the wire to uint8. Read as unsigned, -1 is above `highest`.
 #[target_feature(enable = "avx2")]
-pub fn narrowed_to_bytes<const WIDTH: usize>(
+pub fn narrowed_to_bytes<const WIDTH: usize, const SMALL: bool>(
     text: &[u8],
     out: &mut [Line],
     _bias: u16,
@@ -174,8 +236,8 @@ pub fn narrowed_to_bytes<const WIDTH: usize>(
     let out: &mut [[__m256i; 3]] = bytemuck::cast_slice_mut(out);
     for (text, out) in text.as_chunks::<64>().0.chunks_exact(2 * WIDTH).zip(out) {
         let (left, right) = halves(text);
-        let [a, b, c] = decode_ids::<WIDTH>(left, right, &mut faults);
-        let [d, e, f] = decode_ids::<WIDTH>(&left[2 * WIDTH..], &right[2 * WIDTH..], &mut faults);
+        let [a, b, c] = decode_ids::<WIDTH, SMALL>(left, right, &mut faults);
+        let [d, e, f] = decode_ids::<WIDTH, SMALL>(&left[2 * WIDTH..], &right[2 * WIDTH..], &mut faults);
         for ids in [a, b, c, d, e, f] {
             largest = _mm256_max_epu16(largest, ids);
         }

@@ -21,6 +21,8 @@ type DecodeSteps = unsafe fn(text: &[u8], out: &mut [Line], bias: u16, highest: 
 #[derive(Clone, Copy)]
 pub struct Kernel {
     decode_steps: DecodeSteps,
+    /// A faster one to try first if every id must be below 256.
+    for_small_ids: Option<DecodeSteps>,
     wire: IdType,
     stored: IdType,
 }
@@ -38,20 +40,25 @@ impl Kernel {
             (IdType::U8, IdType::U8) => avx512::to_bytes,
             _ => return None,
         };
-        avx512::is_supported().then_some(Self { decode_steps, wire, stored })
+        avx512::is_supported().then_some(Self { decode_steps, for_small_ids: None, wire, stored })
     }
 
     fn avx2(wire: IdType, stored: IdType) -> Option<Self> {
         let decode_steps: DecodeSteps = match (wire, stored) {
-            (IdType::U8, IdType::I16) => avx2::to_int16::<1>,
-            (IdType::U16 | IdType::I16, IdType::I16) => avx2::to_int16::<2>,
-            (IdType::I32, IdType::I16) => avx2::to_int16::<4>,
+            (IdType::U8, IdType::I16) => avx2::to_int16::<1, false>,
+            (IdType::U16 | IdType::I16, IdType::I16) => avx2::to_int16::<2, false>,
+            (IdType::I32, IdType::I16) => avx2::to_int16::<4, false>,
             (IdType::U8, IdType::U8) => avx2::to_bytes,
-            (IdType::U16 | IdType::I16, IdType::U8) => avx2::narrowed_to_bytes::<2>,
-            (IdType::I32, IdType::U8) => avx2::narrowed_to_bytes::<4>,
+            (IdType::U16 | IdType::I16, IdType::U8) => avx2::narrowed_to_bytes::<2, false>,
+            (IdType::I32, IdType::U8) => avx2::narrowed_to_bytes::<4, false>,
             _ => return None,
         };
-        avx2::is_supported().then_some(Self { decode_steps, wire, stored })
+        let for_small_ids: Option<DecodeSteps> = match (wire, stored) {
+            (IdType::I32, IdType::I16) => Some(avx2::to_int16::<4, true>),
+            (IdType::I32, IdType::U8) => Some(avx2::narrowed_to_bytes::<4, true>),
+            _ => None,
+        };
+        avx2::is_supported().then_some(Self { decode_steps, for_small_ids, wire, stored })
     }
 
     /// Decodes whole steps. True if `text` is plain base64 of ids up to `highest`, all now in `out`. They
@@ -69,8 +76,9 @@ impl Kernel {
         let highest = highest.min(if self.stored == IdType::U8 { u8::MAX.into() } else { i16::MAX - 1 }) as u16;
         // Adding 1 turns -1 into 0, so that one unsigned maximum checks both ends of the range.
         let bias = u16::from(matches!(self.wire, IdType::I16 | IdType::I32));
-        // SAFETY: the constructor found the features that this function is compiled with.
-        unsafe { (self.decode_steps)(text, out, bias, highest, bypass_cache) }
+        let mut attempts = self.for_small_ids.filter(|_| highest < 256).into_iter().chain([self.decode_steps]);
+        // SAFETY: the constructor found the features that these functions are compiled with.
+        attempts.any(|decode_steps| unsafe { decode_steps(text, out, bias, highest, bypass_cache) })
     }
 }
 

@@ -187,7 +187,7 @@ impl Clean<'_> {
                 return None;
             }
             let kept = DIGIT_MASKS[length.min(16) as usize];
-            let [head, tail] = [0, 1].map(|half| eight_digits(word_at(self.0, 8 * half) & kept[half]));
+            let (head, tail) = (eight_digits(word_at(self.0, 0) & kept[0]), eight_digits(word_at(self.0, 8) & kept[1]));
             low += (i64::from(head) * 100_000_000 + i64::from(tail)) as f64 * 1e-16;
             width = f64::from(u8::from(length > 16)) * 1e-16;
             self.advance(length)?;

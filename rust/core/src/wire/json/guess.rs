@@ -19,9 +19,10 @@ const PROBE: usize = 32;
 
 /// The offset of the quote that probably ends the long text that `rest` begins with.
 pub fn guess_end(rest: &[u8], declared: impl FnOnce() -> Option<DeclaredShape>) -> Option<usize> {
-    let is_base64 = |char: &u8| char.is_ascii_alphanumeric() | (*char == b'+') | (*char == b'/');
-    let probes_as_text =
-        |offset: &usize| rest.get(*offset..offset + PROBE).is_some_and(|probe| probe.iter().all(is_base64));
+    let is_base64 = |char: u8| char.is_ascii_alphanumeric() | (char == b'+') | (char == b'/');
+    // Without an early exit, the test of a probe compiles to vector code.
+    let is_text = |probe: &[u8; PROBE]| probe.iter().fold(true, |all, &char| all & is_base64(char));
+    let probes_as_text = |offset: &usize| rest.get(*offset..).and_then(<[u8]>::first_chunk).is_some_and(is_text);
     if !probes_as_text(&STRIDE) || near_stop(&rest[..STRIDE / 8]).is_some() {
         return None;
     }

@@ -12,7 +12,7 @@ impl<const LANES: usize> Lanes<LANES> {
     #[inline(always)]
     pub fn of(text: &[u8]) -> Self {
         match text.as_chunks::<16>().0.first_chunk::<LANES>() {
-            Some(lanes) => Self(lanes.map(u8x16::new)),
+            Some(lanes) => Self::new(lanes),
             None => Self::padded(text),
         }
     }
@@ -21,7 +21,14 @@ impl<const LANES: usize> Lanes<LANES> {
     fn padded(text: &[u8]) -> Self {
         let mut lanes = [[0; 16]; LANES];
         lanes.as_flattened_mut()[..text.len()].copy_from_slice(text);
-        Self(lanes.map(u8x16::new))
+        Self::new(&lanes)
+    }
+
+    #[inline(always)]
+    fn new(bytes: &[[u8; 16]; LANES]) -> Self {
+        let mut lanes = [u8x16::ZERO; LANES];
+        lanes.iter_mut().zip(bytes).for_each(|(lane, bytes)| *lane = u8x16::new(*bytes));
+        Self(lanes)
     }
 
     #[inline(always)]

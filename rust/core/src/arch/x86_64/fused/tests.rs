@@ -94,3 +94,20 @@ fn avx2_kernels() {
 fn avx512_kernels() {
     check_all(Kernel::avx512);
 }
+
+/// Alone, since the general kernel would otherwise hide that this one gives up.
+#[test]
+#[cfg_attr(not(target_feature = "avx2"), ignore = "needs AVX2")]
+fn the_kernel_for_small_ids_judges_every_byte_at_every_offset() {
+    for &stored in IdType::STORED {
+        let general = Kernel { for_small_ids: None, ..Kernel::avx2(IdType::I32, stored).unwrap() };
+        let decode_steps = Kernel::avx2(IdType::I32, stored).unwrap().for_small_ids.unwrap();
+        let (small, clean) = (Kernel { decode_steps, ..general }, encode(&ids(251), general));
+        assert_eq!(decode(small, &clean, 255, true), Some(ids(251)));
+        for (offset, byte) in (0..STEP_CHARS).flat_map(|offset| (0..=u8::MAX).map(move |byte| (offset, byte))) {
+            let mut text = clean.clone();
+            text[offset] = byte;
+            assert_eq!(decode(small, &text, 252, false), decode(general, &text, 252, false), "{byte} at {offset}");
+        }
+    }
+}
