@@ -20,14 +20,14 @@ _BASE64_HEAD = re.compile(rb"[A-Za-z0-9+/=]*")
 
 def to_source(payload: Payload, field: str, options: Options, like: Source | None = None) -> Source:
     """An empty list has no shape: it takes that of `like`."""
+    if type(payload) is Source:
+        return payload.renamed(field)
     if isinstance(payload, _TEXT_TYPES):
         return Source.from_text(field, payload, options)
     if type(payload) is dict:
         return _object_source(payload, field)
     if isinstance(payload, Rows):
         return rows_source(payload, field)
-    if isinstance(payload, Source):
-        return payload.renamed(field)
     if isinstance(payload, (list, tuple)):
         if payload and isinstance(payload[0], np.ndarray):  # one array for each token
             Source.check_size(field, (len(payload), *payload[0].shape), options)

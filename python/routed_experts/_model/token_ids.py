@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .. import _core
 from .errors import FormatError
 
 if TYPE_CHECKING:
@@ -28,7 +29,14 @@ def flat_integers(token_ids: ArrayLike, field: str = "token_ids") -> NDArray[Any
 
 
 def frozen_token_ids(token_ids: ArrayLike, field: str = "token_ids") -> NDArray[np.int32]:
-    """A copy that nobody can change. Negative ids are refused, because a batch marks its padding with -1."""
+    """A copy that nobody can change: an array over `bytes` cannot be made writable again."""
+    return np.frombuffer(token_id_bytes(token_ids, field), np.int32)
+
+
+def token_id_bytes(token_ids: ArrayLike, field: str) -> bytes:
+    """The ids as int32. Negative ones are refused, because a batch marks its padding with -1."""
+    if (plain := _core.plain_token_ids(token_ids)) is not None:
+        return plain
     ids = flat_integers(token_ids, field)
     if ids.size and (ids.min() < 0 or ids.max() > _HIGHEST):
         position = int(((ids < 0) | (ids > _HIGHEST)).argmax())
@@ -38,8 +46,7 @@ def frozen_token_ids(token_ids: ArrayLike, field: str = "token_ids") -> NDArray[
             got=int(ids[position]),
             position=position,
         )
-    # An array over `bytes` cannot be made writable again.
-    return np.frombuffer(ids.astype(np.int32, copy=False).tobytes(), np.int32)
+    return ids.astype(np.int32, copy=False).tobytes()
 
 
 def common_prefix(a: NDArray[Any], b: NDArray[Any]) -> int:

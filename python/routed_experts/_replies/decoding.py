@@ -12,8 +12,8 @@ from .._model.errors import AlignmentError, FormatError, LimitError, MissingRout
 from .._model.payload import Payload, to_source
 from .._model.routing import RoutedExperts, wrap
 from .._model.sample import Sample, adopt
-from .._model.token_ids import common_prefix, frozen_token_ids
-from .find import Choice, Choices, Count
+from .._model.token_ids import common_prefix, token_id_bytes
+from .find import Choice, Choices
 from .logprobs import holds_routing, join_logprobs
 from .payloads import recognise
 from .places import PER_TOKEN_PAYLOAD, PROMPT_PAYLOAD, Found
@@ -31,18 +31,20 @@ _HOW_TO_ENABLE = (
 
 
 def routing_of(choice: Choice, claims: Claims, required: bool, options: _core.Options) -> RoutedExperts | None:
-    if not has_routing(choice, required):
+    if choice.payload is None and not has_routing(choice, required):
         return None
-    choice = settled(choice, claims, options)
-    claimed_prompt, claimed_completion, _ = claims
-    prompt_len = _usable(choice.prompt_len, claimed_prompt)
-    completion_len = _usable(choice.completion_len, claimed_completion)
+    if choice.if_incremental:
+        choice = settled(choice, claims, options)
+    prompt_len, completion_len = _counts(choice, claims)
+    has_prompt_ids = choice.prompt_ids is not None
+    stated = choice.number, prompt_len, completion_len, has_prompt_ids, choice.may_sum_prompts, choice.chunks
     if choice.prompt_payload is None:
         parts: Any = None, to_source(choice.payload, choice.field, options)
     else:
+        _, claimed_completion, _ = claims
         sampled = completion_len if claimed_completion is None else claimed_completion
         parts = recognise(choice.prompt_payload, choice.payload, choice.field, sampled, options)
-    return wrap(_core.decode_choice(parts[0], parts[1], _stated(choice, prompt_len, completion_len), claims, options))
+    return wrap(_core.decode_choice(parts[0], parts[1], stated, claims, options))
 
 
 def sample_of(
@@ -51,10 +53,11 @@ def sample_of(
     prompt = _agreed_prompt(choice, given_prompt)
     prompt_len = len(prompt) // 4
     claims = (prompt_len, None, start)
-    choice = settled(choice, claims, options)
+    if choice.if_incremental:
+        choice = settled(choice, claims, options)
     completion = id_bytes(choice.completion_ids)
     if completion is None:
-        if _usable(choice.completion_len, None) != 0:
+        if choice.completion_len != 0:
             raise _no_ids(choice, "the token ids that choice {} sampled", "token_ids")
         completion = b""
     routing = routing_of(choice, claims, required, options)
@@ -78,11 +81,12 @@ def logprobs_of(choice: Choice, completion: bytes | None, prompt_len: int | None
     joined = join_logprobs(choice.logprobs, completion or b"")
     if joined is None:
         return None
-    if prompt_len is None:
-        prompt_len = _stated_prompt_len(choice)
     values, named = joined
-    stated = _stated(choice, prompt_len, _usable(choice.completion_len, None))
-    return np.frombuffer(values, np.float32, -1, 4 * _core.match_logprobs(values, named, completion or b"", stated))
+    if isinstance(choice.completion_len, FormatError):
+        raise copy(choice.completion_len)
+    lengths = _stated_prompt_len(choice) if prompt_len is None else prompt_len, choice.completion_len
+    first = _core.match_logprobs(values, named, completion or b"", lengths, choice.number)
+    return np.frombuffer(values, np.float32, -1, 4 * first)
 
 
 def id_bytes(found: Found | None) -> bytes | None:
@@ -90,7 +94,7 @@ def id_bytes(found: Found | None) -> bytes | None:
     if found is None:
         return None
     field, ids = found
-    return ids.data if type(ids) is _core.TokenIds else frozen_token_ids(ids, field).tobytes()
+    return ids.data if type(ids) is _core.TokenIds else token_id_bytes(ids, field)
 
 
 def has_routing(choice: Choice, required: bool) -> bool:
@@ -169,21 +173,23 @@ def _copied(payload: Payload) -> Payload:
     return payload.copy() if isinstance(payload, _core.Text) else payload
 
 
-def _usable(count: Count, claimed: int | None) -> int | None:
-    if not isinstance(count, FormatError):
-        return count
-    if claimed is None:
-        raise copy(count)
-    return None
-
-
 def _stated_prompt_len(choice: Choice) -> int | None:
     return choice.prompt_len if isinstance(choice.prompt_len, int) and not choice.may_sum_prompts else None
 
 
-def _stated(choice: Choice, prompt_len: int | None, completion_len: int | None) -> _core._Stated:
-    has_prompt_ids = choice.prompt_ids is not None
-    return choice.number, prompt_len, completion_len, has_prompt_ids, choice.may_sum_prompts, choice.chunks
+def _counts(choice: Choice, claims: Claims) -> tuple[int | None, int | None]:
+    """The lengths of prompt and completion that the reply states. A claim stands in for a damaged one."""
+    claimed_prompt, claimed_completion, _ = claims
+    prompt_len, completion_len = choice.prompt_len, choice.completion_len
+    if isinstance(prompt_len, FormatError):
+        if claimed_prompt is None:
+            raise copy(prompt_len)
+        prompt_len = None
+    if isinstance(completion_len, FormatError):
+        if claimed_completion is None:
+            raise copy(completion_len)
+        completion_len = None
+    return prompt_len, completion_len
 
 
 def _agreed_prompt(choice: Choice, given_prompt: ArrayLike | None) -> bytes:
@@ -192,15 +198,13 @@ def _agreed_prompt(choice: Choice, given_prompt: ArrayLike | None) -> bytes:
         if own is None:
             raise _no_ids(choice, "the token ids of choice {}'s prompt", "prompt_token_ids")
         return own
-    given = frozen_token_ids(given_prompt, "prompt_token_ids")
-    if own is None:
-        # A longer prompt than the reply states can be right, and the rows will show it. A shorter one cannot.
-        if (stated := _stated_prompt_len(choice) or 0) > len(given):
-            raise _other_length(stated, len(given))
-        return given.tobytes()
-    if own == given.tobytes():
-        return own
-    ran = np.frombuffer(own, np.int32)
+    given_ids = token_id_bytes(given_prompt, "prompt_token_ids")
+    # A longer prompt than the reply states can be right, and the rows will show it. A shorter one cannot.
+    if own is None and (stated := _stated_prompt_len(choice) or 0) > len(given_ids) // 4:
+        raise _other_length(stated, len(given_ids) // 4)
+    if own is None or own == given_ids:
+        return given_ids
+    ran, given = np.frombuffer(own, np.int32), np.frombuffer(given_ids, np.int32)
     position = common_prefix(ran, given)
     if position == min(len(ran), len(given)):
         raise _other_length(len(ran), len(given), position)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .._core import TokenIds
 from .._model.errors import FormatError, MissingRoutingError, RoutingError
-from .._model.fields import NO_FIELDS, Fields, fields_of
+from .._model.fields import Fields, fields_of
 from .._model.payload import Payload
 from . import places
 from .envelope import choice_fields, raise_for_server_error, split_reply
@@ -15,6 +15,9 @@ from .places import Found, look_up
 
 Count: TypeAlias = int | FormatError | None
 """A number of tokens that a reply states. A damaged one is an error only if the caller does not supply it."""
+
+_NOTHING: Fields = {}
+"""Never written. A plain dict is looked into faster than a read-only one."""
 
 
 class Choice(NamedTuple):
@@ -87,8 +90,8 @@ def pick(choices: Choices, index: int) -> Choice:
 
 def _find(reply: Fields, fields: Fields, index: int, name: str, is_alone: bool, first_streamed: int) -> Choice:
     """`name` is what the names of the choice's fields begin with, such as "choices[0]."."""
-    top_level = NO_FIELDS if reply is fields else reply
-    meta_info = fields_of(fields.get("meta_info")) or NO_FIELDS
+    top_level = _NOTHING if reply is fields else reply
+    meta_info = (fields_of(fields["meta_info"]) if "meta_info" in fields else None) or _NOTHING
     # Only /v1/completions takes a batch of prompts. vLLM's generate route can send `text` too, with `output_mode`.
     may_be_batch = not is_alone and (
         reply.get("object") == "text_completion" or ("text" in fields and "output_mode" not in reply)
@@ -163,7 +166,7 @@ def _refuse_unless_owner(field: str, index: int, is_alone: bool, first_streamed:
 def _is_aborted(fields: Fields, meta_info: Fields) -> bool:
     reason = fields.get("finish_reason") or meta_info.get("finish_reason")
     if reason is not None and type(reason) is not str:
-        reason = (fields_of(reason) or NO_FIELDS).get("type")
+        reason = (fields_of(reason) or _NOTHING).get("type")
     never_ran = meta_info.get("completion_tokens") == 0 and meta_info.get("prompt_tokens") is None
     return reason == "abort" or never_ran
 
@@ -174,7 +177,7 @@ def _completion(
     """The ids that the choice sampled, if the reply holds all of them, and their number."""
     found = look_up(fields, places.COMPLETION_IDS)
     if found is None and top_level:
-        per_choice = (fields_of(top_level.get("sglext")) or NO_FIELDS).get("output_ids")
+        per_choice = (fields_of(top_level.get("sglext")) or _NOTHING).get("output_ids")
         if per_choice is not None:
             if not isinstance(per_choice, (list, tuple)) or not 0 <= index < len(per_choice):
                 field = "sglext.output_ids"

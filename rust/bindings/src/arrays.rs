@@ -1,9 +1,14 @@
-//! Token ids and logprobs as the parser read them: flat `bytes`, which numpy can view and nobody can change.
+//! Token ids and logprobs as flat `bytes`, which numpy can view and nobody can change.
 
+use bytemuck::Pod;
+use pyo3::buffer::{Element, PyBuffer};
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyInt, PyList};
+use routed_experts_core::Error;
 use routed_experts_core::wire::json;
 
+use crate::args::Any;
+use crate::errors::Result;
 use crate::objects;
 
 /// A list of ids from 0 to 2^31 - 1.
@@ -51,4 +56,35 @@ impl Logprobs {
     fn __len__(&self, py: Python<'_>) -> usize {
         self.values.as_bytes(py).len() / size_of::<f32>()
     }
+}
+
+/// Token ids as int32, if they are plain: a list of ints, or a flat int32 or int64 array, from 0 to 2^31 - 1.
+#[pyfunction]
+pub fn plain_token_ids<'py>(ids: &Any<'py>) -> Result<Option<Bound<'py, PyBytes>>> {
+    let narrow = if let Ok(list) = ids.cast_exact::<PyList>() {
+        narrowed(list.iter().map(|id| id.cast_exact::<PyInt>().ok().and_then(|id| id.extract().ok()).unwrap_or(-1)))?
+    } else if let Some(ids) = flat_array::<i32>(ids)? {
+        narrowed(ids.into_iter().map(i64::from))?
+    } else if let Some(ids) = flat_array::<i64>(ids)? {
+        narrowed(ids.into_iter())?
+    } else {
+        None
+    };
+    Ok(narrow.map(|narrow| objects::bytes(ids.py(), bytemuck::cast_slice(&narrow))).transpose()?)
+}
+
+fn flat_array<T: Element + Pod>(array: &Any<'_>) -> Result<Option<Vec<T>>> {
+    // PyO3 takes a big-endian format for a native one, so any format that states a byte order is left to numpy.
+    let is_plain = |buffer: &PyBuffer<T>| buffer.dimensions() == 1 && buffer.format().count_bytes() == 1;
+    let Some(buffer) = PyBuffer::<T>::get(array).ok().filter(is_plain) else { return Ok(None) };
+    let mut items = bytemuck::try_zeroed_vec(buffer.item_count()).map_err(|()| Error::OUT_OF_MEMORY)?;
+    buffer.copy_to_slice(array.py(), &mut items)?;
+    Ok(Some(items))
+}
+
+fn narrowed(ids: impl ExactSizeIterator<Item = i64>) -> Result<Option<Vec<i32>>> {
+    let (mut narrow, mut all_bits) = (Vec::new(), 0);
+    narrow.try_reserve_exact(ids.len()).map_err(Error::from)?;
+    narrow.extend(ids.inspect(|id| all_bits |= id).map(|id| id as i32));
+    Ok((all_bits >> 31 == 0).then_some(narrow))
 }

@@ -93,12 +93,20 @@ pub fn fits_exactly<'py>(source: &Source, lengths: (Any<'py>, Any<'py>, Option<A
 
 /// `values` are float32, and the other two int32. Gives the index of the completion's first value.
 #[pyfunction]
-pub fn match_logprobs(values: &[u8], named: &[u8], completion: &[u8], stated: StatedTuple<'_>) -> Result<usize> {
+pub fn match_logprobs<'py>(
+    values: &[u8],
+    named: &[u8],
+    completion: &[u8],
+    lengths: (Option<Any<'py>>, Option<Any<'py>>),
+    index: i64,
+) -> Result<usize> {
     fn numbers<T: bytemuck::Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
         // CPython aligns the contents of `bytes`, but does not promise to.
         bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
     }
-    Ok(length_checks::match_logprobs(&numbers(values), &numbers(named), &numbers(completion), self::stated(stated)?)?)
+    let (prompt_len, completion_len) = lengths;
+    let stated = stated((index, prompt_len, completion_len, false, false, None))?;
+    Ok(length_checks::match_logprobs(&numbers(values), &numbers(named), &numbers(completion), stated)?)
 }
 
 #[pyfunction]

@@ -36,7 +36,7 @@ mod _core {
     #[pymodule_export]
     use crate::args::{Layout, Options, count};
     #[pymodule_export]
-    use crate::arrays::{Logprobs, TokenIds};
+    use crate::arrays::{Logprobs, TokenIds, plain_token_ids};
     #[pymodule_export]
     use crate::batch::{BatchPlan, Geometry};
     #[pymodule_export]
