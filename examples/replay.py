@@ -1,4 +1,4 @@
-"""The whole loop of router replay: replies in, samples, one batch, the mismatch rates, and a training step.
+"""The whole loop of router replay: replies in, samples, training steps, and replay's metrics.
 
     python examples/replay.py                       # Granite 3.1 MoE (2.7 GB), on replies that vLLM gave for it
     python examples/replay.py MODEL REPLY.json ...  # your model, on replies that hold routing and token ids
@@ -47,21 +47,17 @@ def main() -> None:
 
     samples = read_samples(arguments.replies, replay.layout)
     inputs = model_inputs(samples)
-    batch = rx.stack(samples, layout=replay.layout, attention_mask=inputs["attention_mask"])
-    print(f"{len(samples)} samples, {batch.mask.sum()} tokens with routing")
 
     # As the model learns, its routers drift from the server's. Replay keeps each token on the server's experts.
     for step in range(3):
-        with replay.force(batch), replay.capture() as seen:
+        with replay.force(samples):
             loss = model(**inputs).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        mismatch = rx.diff(batch, seen.ids.cpu().numpy())
-        print(
-            f"step {step}: loss {loss.item():.4f}; left to itself, the model would pick other experts in "
-            f"{mismatch.router_rate:.1%} of routers, for {mismatch.token_rate:.1%} of tokens"
-        )
+        # Each router is compared after the layers before it were forced. In a free pass, more of them would differ.
+        metrics = (f"{name.removeprefix('routing/')} {value:.3f}" for name, value in replay.metrics().items())
+        print(f"step {step}: loss {loss.item():.4f}", *metrics, sep=", ")
 
 
 if __name__ == "__main__":

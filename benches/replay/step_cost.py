@@ -1,7 +1,8 @@
 """What replay adds to a training step of a small Qwen3-MoE, on one CPU thread.
 
 The baseline is the same model with nothing attached. Replay forces the model's own routing, so that both give each
-expert the same tokens, and its time includes checking the batch and its token ids. The two take turns.
+expert the same tokens. Its time includes `force(samples)`, the check of the tokens, and `metrics()`. The two take
+turns in going first, and share their weights, so that neither gains from where those lie in memory.
 """
 
 import copy
@@ -15,8 +16,14 @@ from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 import routed_experts as rx
 from routed_experts.torch import RouterReplay
 
-# hidden size, experts, top_k, samples, tokens, rounds
-CASES = [(64, 16, 4, 2, 32, 150), (128, 32, 4, 4, 128, 30), (256, 64, 8, 2, 512, 9)]
+# hidden size, experts, top_k, samples, tokens, checkpointing, rounds
+CASES = [
+    (64, 16, 4, 2, 32, False, 150),
+    (128, 32, 4, 4, 128, False, 80),
+    (128, 32, 4, 4, 128, True, 60),
+    (256, 64, 8, 1, 512, False, 20),
+    (256, 64, 8, 4, 512, False, 8),
+]
 
 
 def build(hidden: int, experts: int, top_k: int) -> Qwen3MoeForCausalLM:
@@ -35,33 +42,37 @@ def build(hidden: int, experts: int, top_k: int) -> Qwen3MoeForCausalLM:
     return Qwen3MoeForCausalLM(config).train()
 
 
-def time_step(model: Qwen3MoeForCausalLM, input_ids: torch.Tensor, forcing: object) -> float:
+def time_step(model: Qwen3MoeForCausalLM, input_ids: torch.Tensor, samples: list[rx.Sample] | None) -> float:
     """Forward and backward. An optimizer's step would add the same to both sides."""
     model.zero_grad()
-    start = time.perf_counter()
-    with forcing:
+    replay = RouterReplay(model) if samples else None
+    start = time.thread_time()
+    with replay.force(samples) if replay else nullcontext():
         loss = model(input_ids=input_ids, labels=input_ids).loss
     loss.backward()
-    return time.perf_counter() - start
+    if replay:
+        replay.metrics()
+    return time.thread_time() - start
 
 
-def measure(hidden: int, experts: int, top_k: int, samples: int, tokens: int, rounds: int) -> None:
+def measure(hidden: int, experts: int, top_k: int, lines: int, tokens: int, checkpointing: bool, rounds: int) -> None:
     plain = build(hidden, experts, top_k)
-    replayed, input_ids = copy.deepcopy(plain), torch.randint(1024, (samples, tokens))
-    replay = RouterReplay(replayed)
-    with replay.capture() as seen:
+    if checkpointing:
+        plain.activation_checkpointing_enable({"use_reentrant": False})
+    replayed = copy.deepcopy(plain, {id(weight): weight for weight in plain.parameters()})
+    input_ids = torch.randint(1024, (lines, tokens))
+    with RouterReplay(replayed).capture() as seen:
         replayed(input_ids=input_ids)
-    routing = (rx.RoutedExperts.from_numpy(ids[:-1].numpy()) for ids in seen.ids)
-    batch = rx.stack(list(map(rx.Sample, input_ids.numpy(), routing)), layout=replay.layout)
+    samples = [rx.Sample(line, ids[:-1]) for line, ids in zip(input_ids, seen.ids, strict=True)]
 
-    pairs = [
-        (time_step(plain, input_ids, nullcontext()), time_step(replayed, input_ids, replay.force(batch)))
-        for _ in range(rounds + 2)
-    ][2:]
-    without, with_replay = (statistics.median(times) * 1e3 for times in zip(*pairs, strict=True))
-    ratio = statistics.median(second / first for first, second in pairs)
-    model = f"hidden size {hidden}, top {top_k} of {experts}"
-    print(f"| {model} | {samples} x {tokens} | {without:.1f} ms | {with_replay:.1f} ms | {ratio:.3f} |", flush=True)
+    sides, pairs = [(plain, input_ids, None), (replayed, input_ids, samples)], []
+    for turn in range(rounds + 2):
+        order = -1 if turn % 2 else 1
+        pairs.append([time_step(*side) for side in sides[::order]][::order])
+    without, with_replay = (statistics.median(times) * 1e3 for times in zip(*pairs[2:], strict=True))
+    ratio = statistics.median(second / first for first, second in pairs[2:])
+    model = f"hidden size {hidden}, top {top_k} of {experts}" + ", checkpointed" * checkpointing
+    print(f"| {model} | {lines} x {tokens} | {without:.1f} ms | {with_replay:.1f} ms | {ratio:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,7 @@ class Attachment:
         self.metrics = Metrics(layout)
         self.on_remove: list[Callable[[], object]] = []
         self.is_removed = False
+        self.recomputes = 0
         self._has_forced = False
         self._thread = _Thread()
         _attached.update(dict.fromkeys(modules, weakref.ref(self)))
@@ -61,6 +62,10 @@ class Attachment:
         """The attachment that one of these modules already has."""
         found = (_attached[module]() for module in modules if module in _attached)
         return next((each for each in found if isinstance(each, cls) and not each.is_removed), None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a model is free of replay, so a handle that is copied along with it is attached to nothing."""
+        return Attachment, (self.layout, ()), {"is_removed": True}
 
     def remove(self) -> None:
         self.is_removed = True
@@ -91,11 +96,16 @@ class Attachment:
         """Forgets this thread's pass. After a KeyboardInterrupt, torch calls no hook that could end it."""
         self._thread.running = None
 
+    def abandon_if_idle(self) -> None:
+        """An interrupted pass that was in no block must not take in the calls of a later block."""
+        if self._thread.running is not None and not self._thread.running.is_watched:
+            self.abandon()
+
     def is_watching(self) -> bool:
         """Whether `choose` has anything to do for a router that runs now. Asking first is optional."""
         if graph.is_in_backward():
-            repeated = self._repeated_pass()
-            return repeated is not None and repeated.rows is not None
+            # Also after a mere capture: a recompute must save the same tensors as its forward pass.
+            return (repeated := self._repeated_pass()) is not None and repeated.is_watched
         if (current := self._running_pass()) is None:
             return any(block.arrange for block in self.blocks.current())
         return current.is_watched
@@ -104,6 +114,7 @@ class Attachment:
         """The experts for a router whose own choice is `own`, `[rows, top_k]`. Nothing here waits for the device."""
         if graph.is_in_backward():
             repeated = self._repeated_pass()
+            self.recomputes += 1
             return own if repeated is None else repeated.repeat(layer, own)
         current = self._running_pass() or Pass(self.layout, None, self.blocks.current())
         self._has_forced |= current.rows is not None

@@ -74,11 +74,7 @@ class Metrics:
         sums = torch.cat([torch.stack([(differing > 0).sum(), differing.sum(), shared.sum()]), loads.view(-1)])
         # Not in place: an earlier pass may have run in inference mode, whose tensors cannot be changed.
         self._on_device[device] = sums + self._on_device.get(device, 0)
-
-        sample = np.maximum(counts.rows.sample, 0)
-        tokens = np.bincount(sample[counts.is_counted], minlength=sample.max() + 1)
-        by_sample = shared.new_zeros(len(tokens)).index_add_(0, to_device(sample, device), shared)
-        self._unjudged.append(Overlaps(by_sample, tokens, counts.routers))
+        self._unjudged.append(Overlaps(shared, np.where(counts.is_counted, counts.rows.sample, -1), counts.routers))
 
     def judge(self, stacklevel: int) -> None:
         """Warns of foreign routing in the passes so far. It waits for the device."""

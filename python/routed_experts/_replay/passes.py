@@ -27,17 +27,13 @@ class Pass:
         self._own: dict[int, torch.Tensor] = {}
         self._unforced: dict[int, torch.Tensor] = {}
         self._counts: PassCounts | None = None
-        for block in reversed(blocks):
-            if arrange := block.arrange:
-                block.is_used = True
-                self.rows = arrange(call)
-                break
+        for block in blocks:
+            block.is_used = True
+        if forcing := [arrange for block in blocks if (arrange := block.arrange)]:
+            self.rows = forcing[-1](call)
         if self.rows is not None and call is not None:
             self._counts = PassCounts(self.rows, call.layers, layout)
-
-    @property
-    def is_watched(self) -> bool:
-        return self.rows is not None or bool(self._captures)
+        self.is_watched = self.rows is not None or bool(self._captures)
 
     def choose(self, layer: int, own: torch.Tensor) -> torch.Tensor:
         self.layers_run.add(layer)

@@ -66,9 +66,10 @@ class Replay(ABC):
             block = Block(batch._prepare(self.layout))
         else:
             block = Block(self._prepare(_checked(batch, may_be_missing=on_missing == "fill")))
+        recomputes = attachment.recomputes
         with self._opened(block):
             yield
-        if not block.is_used:
+        if not block.is_used and attachment.recomputes == recomputes:
             self._report_unused_block()
 
     @contextmanager
@@ -115,12 +116,13 @@ class Replay(ABC):
 
     def _attached(self) -> Attachment:
         if self._attachment.is_removed:
-            raise RoutingError("this RouterReplay has been removed from its model")
+            raise RoutingError("this RouterReplay has been removed from its model, or is a copy. Make a new one")
         return self._attachment
 
     @contextmanager
     def _opened(self, block: Block) -> Iterator[None]:
         attachment = self._attached()
+        attachment.abandon_if_idle()
         with attachment.blocks.opened(block):
             try:
                 yield

@@ -40,17 +40,18 @@ class HookedModel(Attachment):
         super().__init__(found.layout, found.entries[-1:])
         self.layers = found.layout.moe_layers
         self.stack_id = id(found.stack)
+        self.last_depth = len(found.entries) - 1
         self.entered = _Thread()
         self.number = next(_numbers)
         _by_number[self.number] = self
         for depth, module in enumerate(found.entries):
             _hook(module, _EntryHook(self, depth, module))
-        for layer, router in found.routers.items():
-            for module in router.modules:
-                _hook(module, _RouterHook(self, layer, router.ordinal))
+        for layer, module, ordinal in found.routers:
+            _hook(module, _RouterHook(self, layer, ordinal))
         self.on_remove.append(partial(_unhook_all, [weakref.ref(entry) for entry in found.entries]))
-        # torch.compile does not look for hooks in a module that had none when it was compiled.
-        torch.compiler.reset()
+        # A graph ignores hooks on a module that had none when it was compiled. The compiler marks what it has traced.
+        if any(hasattr(weight, "_dynamo_static_input_type") for weight in found.stack.parameters()):
+            torch.compiler.reset()
 
     def abandon(self) -> None:
         super().abandon()
@@ -87,8 +88,11 @@ class _EntryHook(_Hook):
         entered = self.attachment.entered
         if entered.depth is None or entered.depth >= self._depth:
             inputs = dict(zip(self._argument_names, args, strict=False)) | kwargs
-            self.attachment.begin(_read_call(inputs, self.attachment.layers))
-            entered.depth = self._depth
+            call = _read_call(inputs, self.attachment.layers)
+            # If this module's arguments do not show the input, those of the next may.
+            if call.shape is not None or self._depth == self.attachment.last_depth:
+                self.attachment.begin(call)
+                entered.depth = self._depth
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
@@ -101,7 +105,7 @@ class _EntryHook(_Hook):
 def _read_call(inputs: dict[str, Any], layers: tuple[int, ...]) -> ModelCall:
     input_ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     given = inputs.get("inputs_embeds") if input_ids is None else input_ids
-    if given is None:
+    if not isinstance(given, torch.Tensor) or given.ndim < 2:
         return ModelCall(layers, None)
     shape = (given.shape[0], given.shape[1])
     if mask is None or getattr(mask, "shape", None) == shape:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ class Router:
     """One top-k that has the shape of a choice of experts."""
 
     name: str
-    modules: list[nn.Module]  # the one that ran, and any that can run in its place
+    module: nn.Module
     ordinal: int  # how many other top-ks the module makes first: those choose groups of experts
     width: int
     indices: torch.Tensor
@@ -44,6 +44,7 @@ def watch_routers(model: nn.Module, layout: MoeLayout) -> list[Router]:
             torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"),
             torch.compiler.set_stance("force_eager"),
             torch.no_grad(),
+            _precision_for_attention(model, device),
         ):
             input_ids = torch.arange(1, shape[1] + 1, device=device).repeat(shape[0], 1)
             with watcher:
@@ -51,7 +52,8 @@ def watch_routers(model: nn.Module, layout: MoeLayout) -> list[Router]:
     except Exception as error:
         raise UnsupportedModelError(
             f"cannot find the routers of {type(model).__name__}: calling it with input_ids alone raised "
-            f"{type(error).__name__}: {error}. Pass the language model, with its weights loaded and on their device"
+            f"{type(error).__name__}: {error}. Pass the language model, with its weights loaded and on their device, "
+            "and attach before any wrapper that shards them"
         ) from error
     finally:
         _reshard(model)
@@ -59,8 +61,19 @@ def watch_routers(model: nn.Module, layout: MoeLayout) -> list[Router]:
 
 
 def _input_device(model: nn.Module) -> torch.device:
-    embeddings = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
-    return next(embeddings, next(model.parameters())).device
+    first = next((module for module in model.modules() if isinstance(module, nn.Embedding)), model)
+    # Weights that accelerate has offloaded are on the meta device until they run.
+    runs_on = getattr(getattr(first, "_hf_hook", None), "execution_device", None)
+    return next(first.parameters()).device if runs_on is None else torch.device(runs_on)
+
+
+def _precision_for_attention(model: nn.Module, device: torch.device) -> AbstractContextManager[Any]:
+    """Flash attention and its like take no fp32, so a trainer runs fp32 weights under autocast."""
+    takes_fp32 = getattr(model.config, "_attn_implementation", None) in (None, "eager", "sdpa")
+    if takes_fp32 or next(model.parameters()).dtype != torch.float32:
+        return nullcontext()
+    autocast: AbstractContextManager[Any] = torch.autocast(device.type, cache_enabled=False)
+    return autocast
 
 
 @contextmanager
@@ -133,8 +146,7 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
             if caller.router:
                 self.routers = [router for router in self.routers if router is not caller.router]
             has_token_rows = indices.shape[:-1] in self._rows
-            width = scores.shape[-1]
-            caller.router = Router(caller.name, [caller.module], caller.top_ks, width, indices, has_token_rows)
+            caller.router = Router(caller.name, caller.module, caller.top_ks, scores.shape[-1], indices, has_token_rows)
             self.routers.append(caller.router)
         for running in self._stack:
             running.top_ks += 1

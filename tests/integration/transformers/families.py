@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import re
 from functools import cache
 from pathlib import Path
@@ -110,7 +111,10 @@ def model_class(family):
 
 
 def tiny_settings(config_class, **changes):
-    fields = {field.name: field.default for field in dataclasses.fields(config_class)}
+    if dataclasses.is_dataclass(config_class):
+        fields = {field.name: field.default for field in dataclasses.fields(config_class)}
+    else:  # in the oldest transformers that replay supports
+        fields = {name: argument.default for name, argument in inspect.signature(config_class).parameters.items()}
     settings = {name: size for name, size in SETTINGS.items() if name in fields}
     settings |= {name: 0 for name in ("pad_token_id", "bos_token_id", "eos_token_id") if fields.get(name)}
     default = config_class()

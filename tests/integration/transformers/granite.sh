@@ -8,4 +8,4 @@ prepare_torch_venv "$wheel"
 
 export HF_HUB_OFFLINE=0 HF_HUB_DISABLE_PROGRESS_BARS=1
 "$TORCH_VENV/bin/python" examples/replay.py
-"$TORCH_VENV/bin/python" tests/integration/transformers/granite_gap.py
+"$TORCH_VENV/bin/python" tests/integration/transformers/granite.py

@@ -1,18 +1,39 @@
 #!/usr/bin/env bash
-# Usage: run.sh WHEEL. Tests replay and layouts on tiny models of every MoE family in transformers.
+# Usage: run.sh WHEEL [all]. Tests replay on tiny models. With "all": also every MoE family in transformers,
+# torch.compile, and the oldest torch and transformers that replay supports.
 set -euo pipefail
-wheel=$(realpath "${1:?usage: run.sh WHEEL}")
+wheel=$(realpath "${1:?usage: run.sh WHEEL [all]}")
 cd "$(dirname "$0")/../../.."
 source tests/integration/torch_env.sh
 prepare_torch_venv "$wheel"
+export OMP_NUM_THREADS=1
 
-# Two halves side by side, each on one thread.
-tests=tests/integration/transformers
-"$TORCH_VENV/bin/python" -m pytest -q -p no:cacheprovider $tests/test_families.py $tests/test_layouts.py &
-families=$!
+# run_tests NAME...: the files test_NAME.py, in $TORCH_VENV.
+run_tests() {
+    local names=("${@/#/tests/integration/transformers/test_}")
+    "$TORCH_VENV/bin/python" -m pytest -q -p no:cacheprovider "${names[@]/%/.py}"
+}
+
+first_half() {
+    run_tests samples force checkpointing loops wrappers metrics torch_files || return
+    [[ ${1:-} != all ]] || run_tests families layouts
+}
+
+second_half() {
+    run_tests distributed replay_docs || return
+    "$TORCH_VENV/bin/python" tests/integration/readme_path.py torch parquet || return
+    [[ ${1:-} == all ]] || return 0
+    run_tests compile || return
+    TORCH_VENV=$TORCH_VENV-floor TORCH_PINS=${TORCH_PINS%_pins.txt}_floor_pins.txt
+    prepare_torch_venv "$wheel"
+    run_tests samples checkpointing loops wrappers metrics distributed
+}
+
+first_half "${2:-}" &
+first=$!
+second_half "${2:-}" &
+second=$!
 status=0
-"$TORCH_VENV/bin/python" -m pytest -q -p no:cacheprovider $tests --ignore $tests/test_families.py \
-    --ignore $tests/test_layouts.py || status=$?
-"$TORCH_VENV/bin/python" tests/integration/readme_path.py torch parquet || status=$?
-wait $families
+wait $first || status=$?
+wait $second || status=$?
 exit $status

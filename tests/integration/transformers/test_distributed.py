@@ -1,17 +1,19 @@
 """Replay on two ranks, each with routing of its own, against one process that trains on both batches."""
 
+import itertools
 import subprocess
 import sys
 
+import pytest
 import torch
 from families import tiny_model
 from torch import distributed
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
-from routed_experts.torch import RouterReplay
-from training import assert_close, foreign_batch, loss_of, run, take_gradients
+from routed_experts.torch import RouterReplay, UnsupportedModelError
+from training import CHECKPOINTING, assert_close, assert_identical, foreign_samples, loss_of, random_tokens, run
 
 RANKS = 2
 
@@ -27,32 +29,72 @@ def as_fsdp2(model):
     return fully_shard(model, mesh=mesh)
 
 
-def accumulate(model, replay, seeds):
-    for seed in seeds:
-        tokens, batch = foreign_batch(seed, replay.layout)
-        with replay.force(batch):
-            loss = loss_of(run(model, tokens))
-        (loss / len(seeds)).backward()
-    return {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in take_gradients(model).items()}
+def as_fsdp1(model):
+    policy = ModuleWrapPolicy({type(model.model.layers[0])})
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=True)
 
 
-def check_rank(rank):
+def train(model, replay, ranks):
+    """Three optimizer steps of two micro-batches for each rank. Gives the logits that result."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=2e-3)
+    for step in range(3):
+        for rank, micro_batch in itertools.product(ranks, range(2)):
+            tokens, samples = foreign_samples(100 * step + 10 * micro_batch + rank, replay.layout)
+            with replay.force(samples):
+                loss = loss_of(run(model, tokens))
+            (loss / len(ranks)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        return {"logits": run(model, random_tokens(0))}
+
+
+def check_training(rank):
     model = tiny_model("qwen3_moe", num_hidden_layers=2)
-    expected = accumulate(model, RouterReplay(model), range(2 * RANKS))
-    for parallelise in (as_ddp, as_fsdp2):
-        for reentrant, attach_first in ((None, False), (False, True), (True, False)):
-            model = tiny_model("qwen3_moe", num_hidden_layers=2)
-            if reentrant is not None:
-                model.activation_checkpointing_enable({"use_reentrant": reentrant})
-            replay = RouterReplay(model) if attach_first else None
-            model = parallelise(model)
-            parameters = [id(parameter) for parameter in model.parameters()]
-            replay = replay or RouterReplay(model)
-            assert [id(parameter) for parameter in model.parameters()] == parameters
-            assert_close(accumulate(model, replay, (rank, rank + RANKS)), expected)
+    expected, metrics = train(model, RouterReplay(model), range(RANKS)), RouterReplay(model).metrics()
+    settings = [(None, False), ("not reentrant", True), ("reentrant", False)]
+    for parallelise, (kind, attach_first) in [
+        *itertools.product((as_ddp, as_fsdp2), settings),
+        (as_fsdp1, settings[1]),
+    ]:
+        model = tiny_model("qwen3_moe", num_hidden_layers=2)
+        if kind:
+            CHECKPOINTING[kind](model)
+        if attach_first:
+            RouterReplay(model)
+        model = parallelise(model)
+        parameters = [id(parameter) for parameter in model.parameters()]
+        replay = RouterReplay(model)
+        assert [id(parameter) for parameter in model.parameters()] == parameters
+        assert_close(train(model, replay, [rank]), expected)
+        assert replay.metrics(distributed.group.WORLD) == pytest.approx(metrics)
 
 
-def test_ddp_and_fsdp2(tmp_path):
+def check_metrics_with_an_idle_rank(rank):
+    model = tiny_model("qwen3_moe", num_hidden_layers=2)
+    replay = RouterReplay(model)
+    tokens, samples = foreign_samples(0, replay.layout)
+    assert replay.metrics(group=distributed.group.WORLD) == {}
+    with replay.force(samples):
+        run(model, tokens)
+    expected = replay.metrics()
+    if rank == 0:
+        with replay.force(samples):
+            run(model, tokens)
+    assert replay.metrics(group=distributed.group.WORLD) == expected
+
+
+def check_attaching_after_fsdp1():
+    model = tiny_model("qwen3_moe", num_hidden_layers=2)
+    expected = run(model, random_tokens(0))
+    wrapped = as_fsdp1(model)
+    for given in (wrapped, model):
+        with pytest.raises(UnsupportedModelError, match=r"FSDP1.*before wrapping"):
+            RouterReplay(given)
+    assert_identical(run(wrapped, random_tokens(0)), expected)
+
+
+def test_ddp_and_fsdp(tmp_path):
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "store"]) for rank in range(RANKS)]
     try:
         assert [rank.wait(timeout=240) for rank in ranks] == [0] * RANKS
@@ -64,5 +106,7 @@ def test_ddp_and_fsdp2(tmp_path):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=RANKS)
-    check_rank(int(sys.argv[1]))
+    check_training(distributed.get_rank())
+    check_metrics_with_an_idle_rank(distributed.get_rank())
+    check_attaching_after_fsdp1()
     distributed.destroy_process_group()

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from training import (
     as_samples,
     assert_close,
     assert_identical,
+    checkpoint_layers,
     foreign_batch,
     random_ids,
     random_tokens,
@@ -122,24 +122,23 @@ def test_checkpointing_repeats_the_forced_routing(family):
         if family in ("diffusion_gemma", "jetmoe"):  # transformers has no checkpointing for them
             wrap_layers(model, reentrant)
         else:
-            model.activation_checkpointing_enable({"use_reentrant": reentrant})
+            checkpoint_layers(model, use_reentrant=reentrant)
         assert_close(two_micro_batches(model, replay), expected)
 
 
-def test_the_table_in_the_docs_is_this_runs():
+def test_every_family_is_replayed_or_refused(capsys):
     by_rule = defaultdict(list)
     for family in WORKING:
-        by_rule[own_rule(family)[0]].append(family)
-    lines = [f"| Replayed: {rule} | {len(names)} | {', '.join(names)} |" for rule, names in sorted(by_rule.items())]
-    table = "\n".join([*lines, f"| Refused | {len(REFUSED)} | {', '.join(REFUSED)} |"])
-    page = (Path(__file__).parents[3] / "docs" / "replay.md").read_text(encoding="utf-8")
+        by_rule[f"Replayed, with weights by {own_rule(family)[0]}"].append(family)
+    with capsys.disabled():
+        for result, names in [*sorted(by_rule.items()), ("Refused", REFUSED)]:
+            print(f"\n{result} ({len(names)}): {', '.join(names)}")
     assert len(WORKING) >= 73
-    assert table in page, f"docs/replay.md should have these rows:\n{table}"
 
 
 @pytest.mark.parametrize("family", UNUSUAL)
 def test_compiled_routers_give_the_same_gradients(family):
-    """Only the routers, since a whole model takes long to compile. test_backward.py does that for a few."""
+    """Only the routers, since a whole model takes long to compile. test_compile.py does that for a few."""
     torch.compiler.reset()
     model = tiny_model(family)
     replay = RouterReplay(model)

@@ -15,7 +15,17 @@ from weight_rules import experts_used, watching
 
 import routed_experts as rx
 from routed_experts.torch import RouterReplay, UnsupportedModelError
-from training import as_samples, assert_identical, foreign_batch, random_ids, random_tokens, run, step, uneven_samples
+from training import (
+    as_samples,
+    assert_identical,
+    foreign_batch,
+    foreign_samples,
+    random_ids,
+    random_tokens,
+    run,
+    step,
+    uneven_samples,
+)
 
 
 def alone(model, replay, sample):
@@ -46,6 +56,21 @@ def test_a_packed_batch_gives_each_sample_its_own_result(model, replay, options)
     with torch.no_grad(), replay.force(batch):
         logits = run(model, torch.tensor(batch.token_ids)[None].long(), position_ids=positions[None])
     torch.testing.assert_close(logits[0], torch.cat([alone(model, replay, sample) for sample in samples]))
+
+
+def test_each_layer_gets_its_own_column_in_any_order(model, replay):
+    tokens, samples = foreign_samples(0, replay.layout)
+    expected = experts_used(model, replay, samples, tokens)[0]
+    for batch in (
+        rx.stack(samples, layout=replay.layout, layers=[3, 2, 1]),
+        rx.shard(samples, layout=replay.layout, sharding=rx.Sharding(width=9), layers=[2, 3, 1]),
+    ):
+        assert (experts_used(model, replay, batch, tokens)[0] == expected).all()
+    with (
+        pytest.raises(rx.AlignmentError, match="layer 3"),
+        replay.force(rx.stack(samples, layout=replay.layout, layers=[1, 2, 2])),
+    ):
+        pass
 
 
 @pytest.mark.parametrize("options", [{"align": 4}, {"width": 8}])

@@ -61,7 +61,8 @@ def test_the_layout_is_that_of_the_routers_that_run(family):
         run(model, random_tokens(0))
     dense = [visit for visit, (before, after) in enumerate(zip([0, *visits], visits, strict=False)) if before == after]
     width = choices[0].logits.shape[-1] - (family == "zaya")  # its last output stands for no expert
-    built = MoeLayout(len(visits), choices[0].experts.shape[-1], width, dense)
+    hashed = [layer for layer, module in enumerate(stack) if "HashRouter" in repr(module)]
+    built = MoeLayout(len(visits), choices[0].experts.shape[-1], width, dense, hashed)
     assert MoeLayout.from_config(model.config) == MoeLayout.from_config(model.config.to_dict()) == built
 
 

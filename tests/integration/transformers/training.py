@@ -1,11 +1,16 @@
 """What the replay tests share: inputs, foreign routing, and a training step's results."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 import torch
 from families import VOCAB
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import routed_experts as rx
+from routed_experts.torch import RouterReplay
 
 
 def random_tokens(seed, shape=(2, 9)):
@@ -33,8 +38,13 @@ def uneven_samples(layout, lengths=(7, 4, 5)):
 
 
 def foreign_batch(seed, layout, shape=(2, 9)):
+    tokens, samples = foreign_samples(seed, layout, shape)
+    return tokens, rx.stack(samples, layout=layout)
+
+
+def foreign_samples(seed, layout, shape=(2, 9)):
     tokens = random_tokens(seed, shape)
-    return tokens, rx.stack(as_samples(tokens, random_ids(seed, shape, layout)), layout=layout)
+    return tokens, as_samples(tokens, random_ids(seed, shape, layout))
 
 
 def run(model, tokens, **inputs):
@@ -64,8 +74,8 @@ def two_micro_batches(model, replay, together=False):
     """Both forward passes, and then one without replay, come before either backward."""
     losses = []
     for seed in (1, 2):
-        tokens, batch = foreign_batch(seed, replay.layout)
-        with replay.force(batch):
+        tokens, samples = foreign_samples(seed, replay.layout)
+        with replay.force(samples):
             losses.append(loss_of(run(model, tokens)))
     losses.append(loss_of(run(model, random_tokens(3))))
     for loss in [sum(losses)] if together else losses:
@@ -82,6 +92,22 @@ def wrap_layers(model, reentrant):
         )
 
 
+def checkpoint_layers(model, **options):
+    """transformers' own checkpointing, which a release of version 5 renamed."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable(options)
+
+
+SAVE_PRODUCTS = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.topk.default])
+CHECKPOINTING = {
+    "reentrant": partial(checkpoint_layers, use_reentrant=True),
+    "not reentrant": partial(checkpoint_layers, use_reentrant=False),
+    "selective": partial(checkpoint_layers, use_reentrant=False, context_fn=SAVE_PRODUCTS),
+    "reentrant wrapper": partial(wrap_layers, reentrant=True),
+    "wrapper": partial(wrap_layers, reentrant=False),
+}
+
+
 def assert_identical(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
@@ -91,3 +117,16 @@ def assert_close(got, expected):
     assert len(got) == len(expected)
     for (name, ours), theirs in zip(got.items(), expected.values(), strict=True):
         assert (ours - theirs).norm() <= 1e-3 * theirs.norm() + 1e-4, name
+
+
+def one_by_one(model):
+    """The gradients of `two_micro_batches`, with no checkpoint and no compiler."""
+    replay = RouterReplay(model)
+    gradients = two_micro_batches(model, replay)
+    replay.remove()
+    return gradients
+
+
+def on_a_new_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()

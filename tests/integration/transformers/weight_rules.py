@@ -7,7 +7,9 @@ import re
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from families import EXPERTS
 from torch.nn import functional
 
 SCORES = {
@@ -77,6 +79,20 @@ def experts_used(model, replay, routing, tokens, on_missing="raise", **inputs):
         model(input_ids=torch.as_tensor(tokens), **inputs)
     used = torch.stack([choice.experts for choice in choices], dim=1)
     return used.view(*seen.ids.shape[:2], *used.shape[1:]).numpy(), seen.ids[:, :, 1:].numpy()
+
+
+def expected_metrics(used, own, forced_fraction):
+    """From the forced tokens' `[tokens, routers, top_k]`."""
+    shared = (used[..., :, None] == own[..., None, :]).sum(axis=(2, 3))
+    loads = np.array([np.bincount(used[:, router].ravel(), minlength=EXPERTS) for router in range(used.shape[1])])
+    differs = shared < used.shape[2]
+    return {
+        "routing/forced_fraction": forced_fraction,
+        "routing/router_mismatch": differs.mean(),
+        "routing/token_mismatch": differs.any(axis=1).mean(),
+        "routing/overlap": shared.mean() / used.shape[2],
+        "routing/max_violation": loads.max() / loads.mean() - 1,
+    }
 
 
 def weigh(rule, choice):

@@ -1,94 +1,29 @@
-"""Replay when layers run again in backward, and when they are compiled."""
+"""Replay under torch.compile."""
 
-from functools import partial
+import copy
 
 import pytest
 import torch
 from families import tiny_model
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import routed_experts as rx
 from routed_experts.torch import RouterReplay
 from training import (
+    CHECKPOINTING,
     assert_close,
     assert_identical,
     foreign_batch,
-    loss_of,
+    one_by_one,
     run,
     step,
-    take_gradients,
     two_micro_batches,
     wrap_layers,
 )
-
-SAVE_PRODUCTS = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.topk.default])
-CHECKPOINTING = {
-    "reentrant": lambda model: model.activation_checkpointing_enable({"use_reentrant": True}),
-    "not reentrant": lambda model: model.activation_checkpointing_enable({"use_reentrant": False}),
-    "selective": lambda m: m.activation_checkpointing_enable({"use_reentrant": False, "context_fn": SAVE_PRODUCTS}),
-    "reentrant wrapper": partial(wrap_layers, reentrant=True),
-    "wrapper": partial(wrap_layers, reentrant=False),
-}
 
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-
-
-def one_by_one(model):
-    """The gradients of `two_micro_batches`, with no checkpoint and no compiler."""
-    replay = RouterReplay(model)
-    gradients = two_micro_batches(model, replay)
-    replay.remove()
-    return gradients
-
-
-@pytest.mark.parametrize("kind", CHECKPOINTING)
-@pytest.mark.parametrize("attach_first", [False, True])
-@pytest.mark.parametrize("together", [False, True])
-def test_each_backward_gets_the_routing_of_its_forward(model, kind, attach_first, together):
-    expected = one_by_one(model)
-    replay = RouterReplay(model) if attach_first else None
-    CHECKPOINTING[kind](model)
-    assert_close(two_micro_batches(model, replay or RouterReplay(model), together), expected)
-
-
-@pytest.mark.parametrize("kind", CHECKPOINTING)
-def test_backward_inside_another_batchs_block(model, replay, kind):
-    (tokens, batch), (_, other) = foreign_batch(1, replay.layout), foreign_batch(2, replay.layout)
-    with replay.force(batch):
-        expected = step(model, tokens)
-    CHECKPOINTING[kind](model)
-    with replay.force(batch), replay.capture() as seen:
-        output = run(model, tokens)
-        with replay.force(other):
-            loss_of(output).backward()
-    assert_identical([output.detach(), *take_gradients(model).values()], list(expected.values()))
-    assert len(seen.passes) == 1
-
-
-def test_a_repeated_pass_that_cannot_be_told_raises(model, replay):
-    tokens, batch = foreign_batch(1, replay.layout)
-    embeddings = model.model.embed_tokens(tokens)
-    with replay.force(batch):
-        whole = checkpoint(lambda given: model(inputs_embeds=given)[0], embeddings, use_reentrant=True)
-        for kind in ("reentrant", "reentrant wrapper"):
-            CHECKPOINTING[kind](model)
-        twice = run(model, tokens)
-    for output in (whole, twice):
-        with pytest.raises(rx.RoutingError, match="its forward pass cannot be told"):
-            loss_of(output).backward()
-
-
-def test_backward_after_remove_raises(model, replay):
-    tokens, batch = foreign_batch(1, replay.layout)
-    CHECKPOINTING["reentrant"](model)
-    with replay.force(batch):
-        loss = loss_of(run(model, tokens))
-    replay.remove()
-    with pytest.raises(rx.RoutingError, match="between a forced forward pass and its backward"):
-        loss.backward()
 
 
 def traceable(family, layers=2):
@@ -150,3 +85,18 @@ def test_one_graph_for_the_whole_model_raises(model, replay):
     tokens, batch = foreign_batch(1, replay.layout)
     with pytest.raises((torch._dynamo.exc.Unsupported, RuntimeError), match="disable"), replay.force(batch):
         run(torch.compile(model, backend="aot_eager", fullgraph=True), tokens)
+
+
+def test_attaching_leaves_other_compiled_code_alone(model):
+    other = torch.compile(lambda values: values.sin(), backend="eager")
+    other(torch.ones(2))
+    RouterReplay(model)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_identical(other(torch.ones(2)), torch.ones(2).sin())
+
+
+def test_a_copy_compiles_into_one_graph():
+    model, tokens = traceable("qwen3_moe", layers=1)[0], foreign_batch(1, rx.MoeLayout(1, 2, 8))[0]
+    RouterReplay(model)
+    reference = torch.compile(copy.deepcopy(model), backend="eager", fullgraph=True)
+    assert_identical(run(reference, tokens), run(model, tokens))
