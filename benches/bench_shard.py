@@ -39,8 +39,8 @@ def test_shard_64_samples(race, tokens, memory):
     def outputs():
         return (np.empty(shape, np.int32) if out is None else out for out in buffers)
 
-    def ours():
-        options = {"layout": LAYOUT, "sharding": SHARDING, "layers": LAYERS}
+    def ours(on_missing="raise"):
+        options = {"layout": LAYOUT, "sharding": SHARDING, "layers": LAYERS, "on_missing": on_missing}
         return [shard(batch, out=out, **options).ids for batch, out in zip(batches, buffers, strict=True)]
 
     def with_numpy(copy):
@@ -64,6 +64,8 @@ def test_shard_64_samples(race, tokens, memory):
         return all(matches)
 
     rivals = {
+        # Like the peers, this does not look for missing rows among the other ranks' tokens.
+        "ours with on_missing='fill'": lambda: ours("fill"),
         "numpy in two steps": with_numpy(shard_peers.copy_in_two_steps),
         "numpy directly": with_numpy(shard_peers.copy_directly),
         "pack and slice": lambda: list(map(pack_and_slice, batches, outputs())),

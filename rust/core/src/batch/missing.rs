@@ -6,12 +6,15 @@ use super::BatchPlan;
 use super::plan::Transfer;
 use crate::decode::read::BlockReader;
 use crate::model::fallible::filled_vec;
-use crate::runtime::threads::ranges;
+use crate::runtime::threads::{Crew, ranges};
 use crate::wire::source::Encoding;
 use crate::{Result, Source, fail};
 
 /// How many rows are probed in one go.
 const PROBED_ROWS: usize = 256;
+const TASK_ROWS: usize = 8 * PROBED_ROWS;
+/// Probing a row waits for memory about as long as copying this many bytes takes.
+const PROBE_COST_BYTES: usize = 384;
 
 impl BatchPlan {
     /// Sets `missing` for each token that has no real row. A sample's last token is not expected to have one.
@@ -26,20 +29,22 @@ impl BatchPlan {
     /// Looks at every row of every sample, also those that the output does not hold. So all ranks raise the
     /// same error, and none is left waiting for another.
     pub(super) fn refuse_missing_rows(&self) -> Result<()> {
-        let mut probe = Probe::new(self)?;
-        for (sample, &tokens) in self.samples.iter().zip(self.geometry.lengths()) {
-            for part in &sample.parts {
+        let lengths = self.geometry.lengths();
+        let tasks = self.samples.iter().zip(lengths).flat_map(|(sample, &tokens)| {
+            sample.parts.iter().flat_map(move |part| {
                 let needed = tokens.saturating_sub(1 + part.origin()).min(part.real_rows());
-                probe.visit_absent_rows(part, 0..needed, |row| {
-                    let (field, position) = (&part.field, part.origin() + row);
-                    fail!(
-                        Missing { field: field, position: position, remedy: "own_choice" },
-                        "{field}: the row at position {position} is missing: it is all -1 or all zeros"
-                    )
-                })?;
-            }
-        }
-        Ok(())
+                ranges(0..needed, TASK_ROWS).map(move |rows| (part, rows))
+            })
+        });
+        Crew::new(None, lengths.iter().sum::<usize>().saturating_mul(PROBE_COST_BYTES)).run(tasks, |(part, rows)| {
+            Probe::new(self)?.visit_absent_rows(part, rows, |row| {
+                let (field, position) = (&part.field, part.origin() + row);
+                fail!(
+                    Missing { field: field, position: position, remedy: "own_choice" },
+                    "{field}: the row at position {position} is missing: it is all -1 or all zeros"
+                )
+            })
+        })
     }
 
     /// Sets `mask` when there is no router's layer to copy. So every pipeline stage gets the same mask.
