@@ -11,9 +11,10 @@ from types import SimpleNamespace
 
 import aiohttp
 import httpx
+import numpy as np
 import openai
 import pytest
-from loopback import CONFIG, LAYOUT, completion_for, routing_for, serving, template
+from loopback import CONFIG, LAYOUT, completion_for, logprob_of, routing_for, serving, template
 
 import routed_experts as rx
 from wire import assert_rows, with_filler
@@ -43,6 +44,11 @@ def assert_sample(sample, tokens):
     assert_rows(sample.routing, with_filler(routing_for(tokens)), padding=1)
 
 
+def assert_generated(sample, positions):
+    assert np.flatnonzero(sample.generated).tolist() == positions
+    assert np.array_equal(sample.logprobs, np.where(sample.generated, logprob_of(sample.token_ids), 0))
+
+
 def answered(prompt, index=0):
     return prompt + completion_for(prompt, index)
 
@@ -59,6 +65,7 @@ def test_a_conversation_of_token_ids(page, server):
     sample = run_rollout(page, server.url, getattr(page, f"{server.name}_request"), iter([[8, 9], [10]]))
     assert_sample(sample, answered([*answered([*answered([5, 6, 7]), 8, 9]), 10]))
     assert server.starts == [0, 6, 12]
+    assert_generated(sample, [*range(3, 7), *range(9, 13), *range(14, 18)])
 
 
 def test_groups_from_request_to_batch(page, server):
@@ -73,6 +80,10 @@ def test_groups_from_request_to_batch(page, server):
         assert len({id(sample.routing_parts[0]) for sample in samples}) == 1
         for index, sample in enumerate(samples):
             assert_sample(sample, answered(prompt, index))
+        scored, batch = page.to_batch(samples, LAYOUT, len)
+        assert [sample.extra for sample in scored] == [{"reward": 4}, {"reward": 5}, {"reward": 6}]
+        assert np.array_equal(batch.generated, batch.position >= len(prompt))
+        assert np.array_equal(batch.logprobs, np.where(batch.generated, logprob_of(batch.token_ids), 0))
     assert server.starts == [start for prompt in prompts for start in [0, *[len(prompt) - 1] * 3]]
 
 
@@ -89,6 +100,8 @@ def test_a_chat_conversation(page, server, is_rewritten, second_start):
         trajectory, _ = page.chat_turn(client, "moe", messages, LAYOUT, trajectory)
     assert_sample(trajectory.sample(), answered(template(messages)))
     assert server.starts == [0, second_start]
+    sample = trajectory.sample()
+    assert_generated(sample, [*([] if is_rewritten else range(6, 10)), *range(len(sample) - 4, len(sample))])
 
 
 def test_the_openai_sdk(page, server):
