@@ -11,7 +11,7 @@ import routed_experts
 
 PACKAGE = Path(routed_experts.__file__).parent
 LAYERS = ["_core", "_model", "_replies", "_training", "_files"]
-FRONT_ENDS = ["verifiers", "_replay", "torch", "megatron", "_cli"]
+FRONT_ENDS = ["verifiers", "_replay", "torch", "megatron", "trl", "_cli"]
 # These know nothing of routing, and a front end may share them.
 PLUMBING = ("routed_experts._model.text.", "routed_experts._files.atomic.")
 MODULES = {
