@@ -57,6 +57,7 @@ class ReplayCallback(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, trainer: Any, replay: RouterReplay) -> None:
         self.replay, self._trainer = replay, trainer
+        self._has_adapters: bool = is_peft_model(trainer.model)
         self._rollout: Rollout | None = None  # while a batch is generated
         self._unscored: list[Sample] = []  # from then until its old logprobs are computed
         self._wrap("_generate_and_score_completions", self._add_column)
@@ -126,7 +127,7 @@ class ReplayCallback(TrainerCallback):  # type: ignore[misc]
         def enter(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if "pixel_values" in kwargs:
                 raise RoutingError(NO_IMAGES)
-            if not _acts_as_reference(self._trainer.model):
+            if not self._acts_as_reference():
                 chunks.append(len(args[0] if args else kwargs["input_ids"]))
                 call.enter_context(self.replay.force(list(islice(upcoming, chunks[-1]))))
 
@@ -136,6 +137,11 @@ class ReplayCallback(TrainerCallback):  # type: ignore[misc]
             model.register_forward_hook(lambda *_: call.close()),
         ):
             yield chunks
+
+    def _acts_as_reference(self) -> bool:
+        """Under PEFT, TRL's reference is the policy with its adapters off, or with a frozen copy of them, "ref"."""
+        policy = self._trainer.model
+        return self._has_adapters and (not policy.has_active_enabled_adapter or policy.active_adapter == "ref")
 
     def on_step_end(self, *_: object, **__: object) -> None:
         self._log_metrics("train")
@@ -151,8 +157,3 @@ class ReplayCallback(TrainerCallback):  # type: ignore[misc]
         group = torch.distributed.group.WORLD if self._trainer.accelerator.num_processes > 1 else None
         for name, value in self.replay.metrics(group=group).items():
             self._trainer._metrics[mode][name].append(value)
-
-
-def _acts_as_reference(policy: Any) -> bool:
-    """Under PEFT, TRL's reference is the policy with its adapters off, or with a frozen copy of them called "ref"."""
-    return is_peft_model(policy) and (not policy.has_active_enabled_adapter or policy.active_adapter == "ref")

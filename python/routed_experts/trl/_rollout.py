@@ -3,50 +3,48 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from .. import AlignmentError, Sample
 
 Tokens = Sequence[int]
 
 
-def as_bytes(*parts: ArrayLike) -> bytes:
-    """Token ids in the form in which one sequence is fastest to test as a prefix of another."""
-    return b"".join(np.asarray(part, dtype=np.int32).tobytes() for part in parts)
-
-
 def join_rows(prompts: Iterable[Tokens], completions: Iterable[Tokens]) -> list[bytes]:
-    """The whole tokens of each row."""
-    return [as_bytes(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+    """Each row's token ids as a `Sample` stores them. Bytes are quick to look up, and to test as a prefix."""
+    rows = zip(prompts, completions, strict=True)
+    return [np.array([*prompt, *completion], dtype=np.int32).tobytes() for prompt, completion in rows]
 
 
 class Rollout:
     """The samples of one generated batch: for each conversation, that of its latest turn."""
 
     def __init__(self) -> None:
-        self._held: list[tuple[bytes, Sample]] = []
+        self._by_tokens: dict[bytes, list[Sample]] = {}
 
     def add_turn(self, samples: Iterable[Sample]) -> None:
         """A later turn covers its whole conversation, so it replaces the sample that it continues."""
-        turn = [(as_bytes(sample.token_ids), sample) for sample in samples]
+        turn = [(sample.token_ids.tobytes(), sample) for sample in samples]
         for tokens, _ in turn:
-            earlier = [index for index, (held, _) in enumerate(self._held) if tokens.startswith(held)]
-            if earlier:
-                del self._held[max(earlier, key=self._length)]
-        self._held += turn
+            if earlier := [held for held in self._by_tokens if tokens.startswith(held)]:
+                self._pop(max(earlier, key=len))
+        for tokens, sample in turn:
+            self._by_tokens.setdefault(tokens, []).append(sample)
 
     def take(self, rows: Iterable[bytes]) -> list[Sample]:
         """Removes one sample for each row. Equal rows get theirs in order, and TRL may have cut a row's end."""
         taken = []
         for number, row in enumerate(rows):
-            covering = [index for index, (held, _) in enumerate(self._held) if held.startswith(row)]
+            covering = [row] if row in self._by_tokens else [held for held in self._by_tokens if held.startswith(row)]
             if not covering:
                 raise AlignmentError(
                     f"no sample holds the tokens of completion {number}. A sample must hold the prompt's ids and then "
                     "the completion's, as the trainer gets them. With a server, a group's rows must have one prompt"
                 )
-            taken.append(self._held.pop(min(covering, key=self._length))[1])
+            taken.append(self._pop(min(covering, key=len)))
         return taken
 
-    def _length(self, index: int) -> int:
-        return len(self._held[index][0])
+    def _pop(self, tokens: bytes) -> Sample:
+        sample = self._by_tokens[tokens].pop(0)
+        if not self._by_tokens[tokens]:
+            del self._by_tokens[tokens]
+        return sample

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate.utils import broadcast_object_list, gather_object  # type: ignore[import-not-found]
 
@@ -90,14 +89,14 @@ def watch_policy(trainer: Any, replay: RouterReplay) -> Iterator[GetSamples]:
     def get_samples(prompts: list[Tokens], completions: list[Tokens]) -> list[Sample]:
         if not inputs or any(len(ids) != len(prompts) for ids in inputs):
             raise _unusual_decoding()
-        fed, rows = _by_position(inputs), _by_position(list(seen.passes))
+        fed, rows = _by_position(inputs).tolist(), _by_position(list(seen.passes)).short().cpu().numpy()
         samples = []
         for line, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
-            tokens = np.array([*prompt, *completion])
+            tokens = [*prompt, *completion]
             # Prompts are padded on the left, and a line that has finished runs on with the others.
             start = inputs[0].shape[1] - len(prompt)
             span = slice(start, start + len(tokens) - 1)
-            if not np.array_equal(fed[line, span], tokens[:-1]):
+            if fed[line][span] != tokens[:-1]:
                 raise _unusual_decoding()
             samples.append(Sample(tokens, rows[line, span]))
         return samples
@@ -107,9 +106,9 @@ def watch_policy(trainer: Any, replay: RouterReplay) -> Iterator[GetSamples]:
         yield get_samples
 
 
-def _by_position(passes: list[torch.Tensor]) -> Any:
+def _by_position(passes: list[torch.Tensor]) -> torch.Tensor:
     """The prompts' pass, then the new token of each later pass. Without a cache, those repeat the older tokens."""
-    return torch.cat([passes[0], *(later[:, -1:] for later in passes[1:])], dim=1).cpu().numpy()
+    return torch.cat([passes[0], *(later[:, -1:] for later in passes[1:])], dim=1)
 
 
 def _unusual_decoding() -> AlignmentError:

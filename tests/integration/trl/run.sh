@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Usage: run.sh WHEEL [all]. Trains tiny models with the newest TRL, on one rank and on two.
-# "all" adds the oldest TRL, and runs more of the tests on two ranks.
+# Usage: run.sh WHEEL [all]. Trains tiny models with TRL, on one rank and on two.
+# By default it runs a few tests on the newest TRL. "all" runs every test, also on the oldest.
 set -euo pipefail
 wheel=$(realpath "${1:?usage: run.sh WHEEL [all]}")
 cd "$(dirname "$0")"
@@ -10,9 +10,10 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 if [ "${2:-}" = all ]; then
-    versions="$TRL_NEWEST $TRL_OLDEST" on_two_ranks="test_policy_is_forced or test_a_server_with"
+    versions="$TRL_NEWEST $TRL_OLDEST" on_one_rank="" on_two_ranks="test_policy_is_forced or test_a_server_with"
 else
-    versions=$TRL_NEWEST on_two_ranks="server-grpo or generate-rloo or through_the_server or summed or without_the_flag"
+    versions=$TRL_NEWEST on_two_ranks="server-rloo or without_the_flag"
+    on_one_rank="test_example or generate-grpo or lora and grpo or masked or test_a_rollout_func or through_the_server"
 fi
 
 run_tests() { "$TORCH_VENV/bin/python" -m pytest -q -p no:cacheprovider "$@"; }
@@ -26,7 +27,7 @@ run_rank() {
 for version in $versions; do
     (
         use_trl "$version"
-        run_tests
+        run_tests -k "$on_one_rank"
         run_rank 1 &
         run_rank 0 || status=$?
         wait $!

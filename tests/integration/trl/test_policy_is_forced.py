@@ -49,6 +49,15 @@ def test_the_audit_fails_a_trainer_without_replay(model_folder, server):
     assert set(audit.uses()) == {None}
 
 
+def test_tokens_are_clipped_if_only_the_loss_is_forced(model_folder, server):
+    """So a clip ratio of 0 in the other tests means that a row kept its routing."""
+    trainer = make_trainer(model_folder, server, max_steps=2)
+    install(trainer)
+    del trainer._get_per_token_logps_and_entropies
+    trainer.train()
+    assert max(logged(trainer, "clip_ratio/region_mean")) > 0.1
+
+
 @pytest.mark.parametrize("kind", ["grpo", "rloo"])
 @pytest.mark.parametrize("use_vllm", [True, False], ids=["server", "generate"])
 def test_old_logprobs_loss_and_recompute(model_folder, server, kind, use_vllm):
