@@ -1,45 +1,73 @@
-"""Counts how forced experts compare with the routers' own choices. The counts stay on the device until asked for."""
+"""Counts how forced experts compare with the routers' own choices."""
 
 from __future__ import annotations
 
 import threading
-from typing import Any
+from collections import deque
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import distributed
 
 from .. import MoeLayout
-from .foreign import Overlaps, warn_of_foreign_routing
+from .foreign import foreign_routing_in
 from .rows import Rows, to_device
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
-class _DeviceCounts:
-    """For the layers of one pass that lie on one device."""
-
-    def __init__(self, is_counted: torch.Tensor, layout: MoeLayout) -> None:
-        self.slot_weights = is_counted.long()[:, None].expand(-1, layout.top_k).flatten()
-        self.loads = self.slot_weights.new_zeros(layout.layers, layout.num_experts)
-        # For each row, summed over the routers: the forced experts that were also chosen, and the routers that differ.
-        self.by_row = is_counted.new_zeros((2, len(is_counted)), dtype=torch.int32)
-        self.shared, self.differing = self.by_row.unbind()
+_COUNTS = 8
+# Routers are counted together, until they have this many ids. Each operation has a fixed cost, which small passes feel.
+_IDS_AT_ONCE = 1 << 17
 
 
 class PassCounts:
-    def __init__(self, rows: Rows, layers: tuple[int, ...], layout: MoeLayout) -> None:
-        self.rows, self.routers, self._layout = rows, len(layers), layout
-        self.is_counted = rows.is_forced & (rows.sample >= 0)
-        self.devices: dict[torch.device, _DeviceCounts] = {}
+    """The counts of one pass. They are made on the routers' devices, and nothing waits for those until `fetch`."""
+
+    def __init__(self, rows: Rows, layout: MoeLayout) -> None:
+        self.sample = np.where(rows.is_forced, rows.sample, -1)  # -1 in the rows that do not count
+        self.rows_needed = np.count_nonzero(rows.needs_row)
+        self.rows_had = np.count_nonzero(rows.needs_row & rows.is_forced)
+        self.routers = 0
+        self._layout = layout
+        self._waiting: dict[int, torch.Tensor] = {}
+        self._is_counted: dict[torch.device, torch.Tensor] = {}
+        self._by_row: dict[torch.device, torch.Tensor] = {}
+        self._loads: list[tuple[list[int], torch.Tensor]] = []
 
     def add(self, layer: int, own: torch.Tensor, experts: torch.Tensor) -> None:
-        if (counts := self.devices.get(own.device)) is None:
-            counts = self.devices[own.device] = _DeviceCounts(to_device(self.is_counted, own.device), self._layout)
-        is_own = own.new_zeros((len(own), self._layout.num_experts), dtype=torch.uint8).scatter_(1, own.long(), 1)
-        shared = is_own.gather(1, experts).sum(1, dtype=torch.int32)
-        counts.shared += shared
-        counts.differing += shared != self._layout.top_k
+        if any(other.device != own.device for other in self._waiting.values()):
+            self.count_waiting()
+        self.routers += 1
+        self._waiting[layer] = torch.stack([own, experts])  # a copy, since a compiled graph reuses their memory
+        if len(self._waiting) * own.numel() >= _IDS_AT_ONCE:
+            self.count_waiting()
+
+    def count_waiting(self) -> None:
+        if not self._waiting:
+            return
+        layers, num_experts = list(self._waiting), self._layout.num_experts
+        own, experts = torch.stack(list(self._waiting.values()), dim=1).unbind()  # [routers, rows, top_k]
+        self._waiting, device = {}, own.device
+        is_own = own.new_zeros((*own.shape[:2], num_experts), dtype=torch.uint8).scatter_(2, own, 1)
+        shared = is_own.gather(2, experts).sum(2, dtype=torch.int32)
+        by_row = torch.stack([shared, shared != self._layout.top_k]).sum(1, dtype=torch.int32)
+        self._by_row[device] = by_row + self._by_row[device] if device in self._by_row else by_row
+
+        if device not in self._is_counted:
+            self._is_counted[device] = to_device(self.sample >= 0, device)
+        weights = self._is_counted[device][:, None].expand_as(experts).long().flatten(1)
         # Not bincount, which reads its size back from the device.
-        counts.loads[layer].scatter_add_(0, experts.view(-1), counts.slot_weights)
+        loads = experts.new_zeros(len(layers), num_experts).scatter_add_(1, experts.flatten(1), weights)
+        self._loads.append((layers, loads))
+
+    def fetch(self, loads: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Adds to `loads`. Gives each row's forced experts that were also chosen, and its routers that differ."""
+        for layers, part in self._loads:
+            loads[layers] += part.cpu().numpy()
+        by_row = sum((part.cpu().numpy() for part in self._by_row.values()), np.zeros((2, len(self.sample)), np.int64))
+        return np.asarray(by_row * (self.sample >= 0))
 
 
 class Metrics:
@@ -48,60 +76,45 @@ class Metrics:
     def __init__(self, layout: MoeLayout) -> None:
         self._layout = layout
         self._lock = threading.Lock()
-        self._unjudged: list[Overlaps] = []
-        self._reset()
-
-    def _reset(self) -> None:
-        # Passes, tokens that need a row, those of them that had one, forced tokens, and forced routers.
-        self._on_host = np.zeros(5, np.int64)
-        # Tokens that differ, routers that differ, shared experts, and then each layer's loads.
-        self._on_device: dict[torch.device, torch.Tensor] = {}
+        self._unfetched: deque[PassCounts] = deque()
+        # The counts that `take` names, and then each layer's loads. One array, for one reduction over the ranks.
+        self._sums = np.zeros(_COUNTS + layout.layers * layout.num_experts, np.int64)
 
     def add(self, counts: PassCounts) -> None:
-        rows = counts.rows
-        forced = int(counts.is_counted.sum()) if counts.routers else 0
-        with self._lock:
-            needed, had = rows.needs_row.sum(), (rows.needs_row & rows.is_forced).sum()
-            self._on_host += (1, needed, had, forced, forced * counts.routers)
-            if forced:
-                self._add_on_device(counts)
+        counts.count_waiting()
+        self._unfetched.append(counts)
 
-    def _add_on_device(self, counts: PassCounts) -> None:
-        device, parts = next(iter(counts.devices)), counts.devices.values()
-        by_row = torch.stack([part.by_row.to(device) for part in parts]).sum(0) * to_device(counts.is_counted, device)
-        loads = torch.stack([part.loads.to(device) for part in parts]).sum(0)
-        shared, differing = by_row
-        sums = torch.cat([torch.stack([(differing > 0).sum(), differing.sum(), shared.sum()]), loads.view(-1)])
-        # Not in place: an earlier pass may have run in inference mode, whose tensors cannot be changed.
-        self._on_device[device] = sums + self._on_device.get(device, 0)
-        self._unjudged.append(Overlaps(shared, np.where(counts.is_counted, counts.rows.sample, -1), counts.routers))
-
-    def judge(self, stacklevel: int) -> None:
-        """Warns of foreign routing in the passes so far. It waits for the device."""
+    def fetch(self) -> list[Warning]:
+        """Waits for the devices, and sums the passes so far. Gives a warning for each that had foreign routing."""
+        found = []
         with self._lock:
-            passes, self._unjudged = self._unjudged, []
-        for overlaps in passes:
-            warn_of_foreign_routing(overlaps, self._layout, stacklevel + 1)
+            while self._unfetched:
+                counts = self._unfetched.popleft()
+                shared, differing = counts.fetch(self._sums[_COUNTS:].reshape(self._layout.layers, -1))
+                tokens = np.count_nonzero(counts.sample >= 0) if counts.routers else 0
+                forced = (1, counts.rows_needed, counts.rows_had, tokens, tokens * counts.routers)
+                self._sums[:_COUNTS] += np.array([*forced, np.count_nonzero(differing), differing.sum(), shared.sum()])
+                if tokens:
+                    overlap = shared / (counts.routers * self._layout.top_k)
+                    found += foreign_routing_in(overlap, counts.sample, self._layout)
+        return found
 
     def take(self, group: Any) -> dict[str, float]:
-        layout = self._layout
+        """The metrics of the passes that were fetched."""
         with self._lock:
-            on_host, on_device = self._on_host, self._on_device
-            self._reset()
-        nothing = np.zeros(3 + layout.layers * layout.num_experts, np.int64)
-        sums = np.concatenate([on_host, sum((part.cpu().numpy() for part in on_device.values()), nothing)])
+            sums, self._sums = self._sums, np.zeros_like(self._sums)
         if group is not None:
             sums = _summed_over(group, sums)
-        passes, needed, had, tokens, routers, tokens_differing, routers_differing, shared = sums[:8].tolist()
+        passes, needed, had, tokens, routers, tokens_differing, routers_differing, shared = sums[:_COUNTS].tolist()
         metrics = {"routing/forced_fraction": had / needed if needed else 1.0} if passes else {}
         if routers:
-            loads = sums[8:].reshape(layout.layers, layout.num_experts)
-            loads = loads[loads.any(axis=1)]
+            loads = sums[_COUNTS:].reshape(self._layout.layers, -1)
+            busiest_share = (loads.max(axis=1) / np.maximum(loads.sum(axis=1), 1)).max()
             metrics |= {
                 "routing/router_mismatch": routers_differing / routers,
                 "routing/token_mismatch": tokens_differing / tokens,
-                "routing/overlap": shared / (routers * layout.top_k),
-                "routing/max_violation": float((loads.max(axis=1) / loads.mean(axis=1)).max() - 1),
+                "routing/overlap": shared / (routers * self._layout.top_k),
+                "routing/max_violation": float(busiest_share) * self._layout.num_experts - 1,
             }
         return metrics
 

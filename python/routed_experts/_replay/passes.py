@@ -22,6 +22,7 @@ class Pass:
         self.layers_run: set[int] = set()
         self.rows: Rows | None = None
         self._layout = layout
+        self._narrow = getattr(torch, narrow_type(layout))
         self._routers = {layer: index for index, layer in enumerate(call.layers if call else layout.moe_layers)}
         self._captures = [block.capture for block in blocks if block.capture is not None and call]
         self._own: dict[int, torch.Tensor] = {}
@@ -32,17 +33,18 @@ class Pass:
         if forcing := [arrange for block in blocks if (arrange := block.arrange)]:
             self.rows = forcing[-1](call)
         if self.rows is not None and call is not None:
-            self._counts = PassCounts(self.rows, call.layers, layout)
+            self._counts = PassCounts(self.rows, layout)
         self.is_watched = self.rows is not None or bool(self._captures)
 
     def choose(self, layer: int, own: torch.Tensor) -> torch.Tensor:
         self.layers_run.add(layer)
         if self._captures:
-            self._own[layer] = own.to(getattr(torch, narrow_type(self._layout)), copy=True)
+            self._own[layer] = own.to(self._narrow, copy=True)
         if self.rows is None:
             return own
-        self._unforced[layer] = self.rows.unforced_choices(own)
-        experts = self.repeat(layer, own)
+        experts = self.rows.experts(self._routers[layer], own)
+        if self.may_repeat:
+            self._unforced[layer] = own.index_select(0, self.rows.on(own.device).unforced).to(self._narrow)
         if self._counts is not None:
             self._counts.add(layer, own, experts)
         return experts
@@ -51,7 +53,8 @@ class Pass:
         """What `choose` gave. Near a tie, a recompute's own choice can differ from that of its forward pass."""
         if self.rows is None:
             return own
-        return self.rows.experts(self._routers[layer], self._unforced[layer])
+        experts = self.rows.experts(self._routers[layer], own)
+        return experts.index_copy_(0, self.rows.on(own.device).unforced, self._unforced[layer].long())
 
     def finish(self, metrics: Metrics) -> None:
         """Hands over the results, and drops all that a recompute does not need."""

@@ -61,7 +61,8 @@ class Replay(ABC):
         attachment = self._attached()
         if on_missing not in ("raise", "fill"):
             raise RoutingError(f"on_missing must be 'raise' or 'fill', got {on_missing!r}", field="on_missing")
-        attachment.metrics.judge(stacklevel=3)
+        for warning in attachment.metrics.fetch():
+            warnings.warn(warning, stacklevel=3)
         if isinstance(batch, Capture):
             block = Block(batch._prepare(self.layout))
         else:
@@ -105,9 +106,11 @@ class Replay(ABC):
         Warns:
             ForeignRoutingWarning: A sample's rows seem to be those of other tokens.
         """
+        found = self._attachment.metrics.fetch()
         metrics = self._attachment.metrics.take(group)
         # Only now, so that a warning which is made an error leaves no other rank waiting.
-        self._attachment.metrics.judge(stacklevel=2)
+        for warning in found:
+            warnings.warn(warning, stacklevel=2)
         return metrics
 
     def remove(self) -> None:

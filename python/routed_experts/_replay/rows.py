@@ -27,6 +27,7 @@ def narrow_type(layout: MoeLayout) -> str:
 class _OnDevice(NamedTuple):
     ids: tuple[torch.Tensor, ...]
     source: torch.Tensor | None
+    is_forced: torch.Tensor
     unforced: torch.Tensor
 
 
@@ -61,25 +62,22 @@ class Rows:
             self._devices[device] = _OnDevice(
                 to_device(self.ids, device).unbind(),
                 None if self.source is None else to_device(self.source, device),
+                to_device(self.is_forced[:, None], device),
                 to_device(np.flatnonzero(~self.is_forced), device),
             )
         return self._devices[device]
 
-    def unforced_choices(self, own: torch.Tensor) -> torch.Tensor:
-        """A narrow copy of a router's own choices, in the rows that are not forced."""
+    def experts(self, router: int, own: torch.Tensor) -> torch.Tensor:
+        """One router's experts, as int64: the forced ones, and `own` in the other rows."""
         if len(own) != len(self.is_forced):
             expected, got = len(self.is_forced), len(own)
             raise AlignmentError(f"the routing has {expected} rows, but a router got {got}", expected=expected, got=got)
-        ids, _, unforced = self.on(own.device)
-        return own.index_select(0, unforced).to(ids[0].dtype)
-
-    def experts(self, router: int, unforced_choices: torch.Tensor) -> torch.Tensor:
-        """Every row's experts for one router, as int64."""
-        ids, source, unforced = self.on(unforced_choices.device)
-        if len(unforced) == len(self.is_forced):  # `ids` may then have no row at all
-            return unforced_choices.long()
-        experts = ids[router].clone() if source is None else ids[router].index_select(0, source)
-        return experts.index_copy_(0, unforced, unforced_choices).long()
+        ids, source, is_forced, unforced = self.on(own.device)
+        if len(unforced) == len(own):  # `ids` may then have no row at all
+            return own.to(torch.long, memory_format=torch.contiguous_format, copy=True)
+        return torch.where(
+            is_forced, ids[router] if source is None else ids[router].index_select(0, source), own.long()
+        )
 
 
 def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:

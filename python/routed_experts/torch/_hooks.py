@@ -173,10 +173,11 @@ _by_number: weakref.WeakValueDictionary[int, HookedModel] = weakref.WeakValueDic
 
 def _choose(own: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     number, layer = key.tolist()
-    rows = own.reshape(-1, own.shape[-1])
+    rows = own.flatten(0, -2)
     experts = _by_number[number].choose(layer, rows)
-    # An operator must not return its input.
-    return (experts.clone(memory_format=torch.contiguous_format) if experts is rows else experts).view(own.shape)
+    if experts is rows:  # an operator must not return its input
+        return own.clone(memory_format=torch.contiguous_format)
+    return experts.contiguous().view_as(own)
 
 
 torch.library.define("routed_experts::choose", "(Tensor own, Tensor key) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])

@@ -46,18 +46,25 @@ def _arrange(packed: Shard, call: Call | None) -> Rows:
         ends = starts[_ends_of_packed_lines(tokens, starts, input_ids, is_token, has_mask)]
         firsts, counts = np.append(0, ends[:-1]), np.diff(ends, prepend=0)
 
-    place_in_line = is_token.cumsum(axis=1) - 1
-    is_token = (is_token & (place_in_line < counts[:, None])).ravel()
-    source = np.where(is_token, (firsts[:, None] + place_in_line).ravel(), 0)
+    whole, given = Rows.from_shard(packed), input_ids.ravel()
+    if counts.sum() == len(tokens) == len(given):  # no padding and no cut, so the rows are in order already
+        rows, source, differs = whole, None, tokens != given
+    else:
+        place_in_line = is_token.cumsum(axis=1) - 1
+        is_token = (is_token & (place_in_line < counts[:, None])).ravel()
+        source = np.where(is_token, (firsts[:, None] + place_in_line).ravel(), 0)
 
-    def spread(values: NDArray[Any], padding: int) -> NDArray[Any]:
-        return np.where(is_token, values[source] if len(values) else padding, values.dtype.type(padding))
+        def spread(values: NDArray[Any], padding: int) -> NDArray[Any]:
+            filler = values.dtype.type(padding)
+            return np.where(is_token, values[source] if len(values) else filler, filler)
 
-    if (differs := is_token & (spread(tokens, -1) != input_ids.ravel())).any():
+        rows = Rows(whole.ids, spread(whole.is_forced, 0), spread(whole.sample, -1), spread(whole.needs_row, 0), source)
+        differs = is_token & (spread(tokens, -1) != given)
+    if differs.any():
         cell = int(differs.argmax())
-        raise _other_token(packed, int(source[cell]), input_ids, *divmod(cell, input_ids.shape[1]))
-    whole = Rows.from_shard(packed)
-    return Rows(whole.ids, spread(whole.is_forced, 0), spread(whole.sample, -1), spread(whole.needs_row, 0), source)
+        row = cell if source is None else int(source[cell])
+        raise _other_token(packed, row, input_ids, *divmod(cell, input_ids.shape[1]))
+    return rows
 
 
 def _prefix_lengths(lengths: NDArray[Any], room: NDArray[Any], has_mask: bool) -> NDArray[Any]:

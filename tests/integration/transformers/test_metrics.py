@@ -22,7 +22,9 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_metrics_sum_the_passes_since_the_last_call(model, replay, form):
+@pytest.mark.parametrize("ids_at_once", [60, 10**6])
+def test_metrics_sum_the_passes_since_the_last_call(model, replay, form, ids_at_once, monkeypatch):
+    monkeypatch.setattr("routed_experts._replay.metrics._IDS_AT_ONCE", ids_at_once)
     assert replay.metrics() == {}
     cells = []
     for seed, lines in ((1, 2), (2, 3)):
