@@ -1,14 +1,15 @@
 """Prepares one rank's routing for a micro-batch of 32k tokens of 48 x 8, at TP 4, CP 2 and PP 4.
 
 Ours is timed on a real GPTModel, from entering `force` until the decoder's first layer would run, with the tokens
-verified. The peer is the frameworks' way, which verifies nothing: pad and join every layer's rows, then cut.
+verified, less what the same call takes on a model without replay. The peer is the frameworks' way, which verifies
+nothing: pad and join every layer's rows, then cut.
 """
 
 import ctypes
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -46,8 +47,8 @@ def pad_join_and_cut(routing: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(pieces).chunk(TP)[TP_RANK][:, LAYERS].transpose(0, 1).contiguous()
 
 
-def prepare(replay: RouterReplay, model: torch.nn.Module, samples: list[Sample], given: dict[str, Any]) -> None:
-    with suppress(PreparedError), replay.force(samples):
+def prepare(replay: RouterReplay | None, model: torch.nn.Module, samples: list[Sample], given: dict[str, Any]) -> None:
+    with suppress(PreparedError), replay.force(samples) if replay else nullcontext():
         model(**given)
 
 
@@ -83,7 +84,8 @@ def main() -> None:
     # The peer reuses freed memory, so that no ratio comes from its page faults: M_MMAP_MAX and M_TRIM_THRESHOLD.
     for option, value in ((-4, 0), (-1, 2**31 - 1)):
         ctypes.CDLL(None).mallopt(option, value)
-    (model,) = gpt_chunks(workload.LAYOUT)
+    (model,), (plain,) = gpt_chunks(workload.LAYOUT), gpt_chunks(workload.LAYOUT)
+    plain.decoder.register_forward_pre_hook(stop)
     model.set_input_tensor(torch.randn(TOKENS // CP // TP, 1, model.config.hidden_size))
     replay = RouterReplay(model, layout=workload.LAYOUT)
     for count in (1, 4, 16):
@@ -95,9 +97,13 @@ def main() -> None:
         given = trainers.verl(samples, is_first_stage=True)
         check_same_rows(replay, model, samples, given, pad_join_and_cut(routing[torch.int32]))
         peers = {f"peer in {dtype}": partial(pad_join_and_cut, rows) for dtype, rows in routing.items()}
+        calls = {
+            "ours": partial(prepare, replay, model, samples, given),
+            "plain": partial(prepare, None, plain, [], given),
+        }
         with model.decoder.register_forward_pre_hook(stop):
-            found = medians({"ours": partial(prepare, replay, model, samples, given)} | peers)
-        ours = found.pop("ours")
+            found = medians(calls | peers)
+        ours = found.pop("ours") - found.pop("plain")
         ratios = "  ".join(f"{name} {other * 1e3:.2f} ms = {other / ours:.1f}x" for name, other in found.items())
         print(f"{count:2} samples: ours {ours * 1e3:.3f} ms | {ratios}".replace("torch.", ""))
 

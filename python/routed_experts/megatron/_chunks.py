@@ -52,7 +52,7 @@ def read_chunk(path: list[nn.Module], layout: MoeLayout) -> Chunk:
     model: Any = path[-1]
     layer_of, routers = _layers_by_number(model, layout), {}
     # The routers of multi-token prediction lie outside the decoder.
-    for router in (module for module in model.decoder.modules() if hasattr(module, "routing_type")):
+    for router in (module for module in model.decoder.modules() if "routing_type" in vars(module)):
         if not hasattr(router, "router_replay"):
             raise UnsupportedModelError("cannot replay routing: it needs the routers of megatron-core 0.16 or later")
         if getattr(router, "is_hash_layer", False):
@@ -87,7 +87,7 @@ def _hybrid_moe_flags(model: Any) -> Sequence[bool]:
         # The list holds a config for each layer, and bare classes as markers.
         decoder = takewhile(lambda entry: getattr(entry, "__name__", None) != "MTPSplit", entries)
         return [type(entry).__name__ == "MoELayerConfig" for entry in decoder if not isinstance(entry, type)]
-    pattern = getattr(model, "hybrid_layer_pattern", None) or getattr(model, "hybrid_override_pattern", None) or ""
+    pattern = getattr(model, "hybrid_layer_pattern", None) or ""
     # "|" separates the stages, and multi-token prediction follows "/".
     return [symbol == "E" for symbol in pattern.partition("/")[0].replace("|", "")]
 

@@ -3,12 +3,14 @@
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import judge
 import numpy as np
 import pytest
 import torch
 import trainers
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import router_replay
 from models import FULL_RECOMPUTE, LAYOUT, gpt_chunks, hybrid_chunks, needs_hybrid_model
@@ -68,10 +70,13 @@ def test_cuda_graphs_of_attention_alone_are_allowed():
         RouterReplay(model, layout=LAYOUT)
 
 
-def test_a_block_without_a_call_of_the_model_raises():
-    replay = RouterReplay(gpt_chunks(), layout=LAYOUT)
+def test_a_schedule_plan_is_refused(monkeypatch):
+    (model,) = gpt_chunks()
+    replay = RouterReplay(model, layout=LAYOUT)
+    monkeypatch.setattr(torch.cuda, "Event", Mock())
+    monkeypatch.setattr(IdentityOp, "backward_dw", Mock(), raising=False)
     with pytest.raises(rx.RoutingError, match="build_schedule_plan"), replay.force(SAMPLES):
-        pass
+        model.build_schedule_plan(**trainers.slime(SAMPLES, True))
 
 
 def test_a_router_that_does_not_ask_raises():
