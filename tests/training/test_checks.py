@@ -84,6 +84,8 @@ def test_load_of_a_batch_and_under_a_mask(build):
     chosen = np.random.default_rng(0).random(batch.mask.shape) < 0.6
     assert rx.expert_load(batch, DENSE_FIRST).tolist() == counted(batch.ids[batch.mask])
     assert rx.expert_load(batch, DENSE_FIRST, mask=chosen).tolist() == counted(batch.ids[batch.mask & chosen])
+    backwards = build(samples, layout=DENSE_FIRST, layers=[2, 1])
+    assert rx.expert_load(backwards, DENSE_FIRST).tolist() == counted(batch.ids[batch.mask])
     late = samples[0].routing[5:]
     assert rx.expert_load(late, DENSE_FIRST, mask=np.arange(31) >= 20).tolist() == counted(np.asarray(late)[15:])
     for routing in (batch, samples[0]):

@@ -96,6 +96,16 @@ def test_batches_without_tokens_must_be_laid_out_alike():
             rx.diff(a, b)
 
 
+def test_batches_of_other_layers_are_not_compared():
+    forwards, backwards = (rx.pack(samples(0), layout=LAYOUT, layers=layers) for layers in ([1, 2], [2, 1]))
+    assert (
+        rx.diff(backwards, backwards).changed_tokens == rx.diff(forwards, forwards, layout=LAYOUT).changed_tokens == 0
+    )
+    for first, layout in ((forwards, None), (backwards, LAYOUT)):
+        with pytest.raises(rx.AlignmentError, match=r"layers \(1, 2\), in that order"):
+            rx.diff(first, backwards, layout=layout)
+
+
 def test_zero_rows_are_not_compared_and_lose_to_real_ones():
     real = rows(29, LAYOUT)
     assert rx.diff(real * 0, real).compared == rx.diff(real, real * 0).compared == 0

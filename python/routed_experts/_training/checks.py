@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import _core
-from .._model.errors import InvalidRoutingError
+from .._model.errors import AlignmentError, InvalidRoutingError
 from .._model.layout import MoeLayout
 from .._model.payload import Payload
 from .._model.sample import Sample
@@ -155,8 +155,17 @@ def expert_load(
         [[0, 2, 1, 1]]
     """
     flat = flatten(routing, "routing", layout)
-    counts = _core.expert_load(flat.source, layout, wanted_rows(mask, flat))
-    return view(counts, np.int64, (layout.layers, layout.num_experts))
+    chosen = routing.layers if isinstance(routing, Batch) else None
+    held = layout if chosen is None else MoeLayout(len(chosen), layout.top_k, layout.num_experts)
+    counts = view(_core.expert_load(flat.source, held, wanted_rows(mask, flat)), np.int64, (held.layers, -1))
+    if chosen is None:
+        return counts
+    if (highest := max(chosen)) >= layout.layers:
+        problem = f"routing: the batch holds layer {highest}, but the layout has only {layout.layers} layers"
+        raise AlignmentError(problem, field="routing", expected=layout.layers, got=highest)
+    by_layer = np.zeros((layout.layers, layout.num_experts), np.int64)
+    by_layer[list(chosen)] = counts
+    return by_layer
 
 
 def _problems_in(table: NDArray[np.int64]) -> list[Problem]:

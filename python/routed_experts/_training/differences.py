@@ -93,6 +93,7 @@ def diff(
     """
     first, second = flatten(a, "a", layout), flatten(b, "b", layout)
     wanted = wanted_rows(mask, first, second)
+    _check_same_layers([side.layers for side in (a, b) if isinstance(side, Batch) and side.layers], layout)
     if isinstance(a, Batch) and isinstance(b, Batch):
         _check_same_places(a, b)
     if first.token_ids is not None and second.token_ids is not None:
@@ -104,6 +105,14 @@ def diff(
     choices = found["compared"] * found["routers"] * first.source.shape[2]
     vars(result).update(_routers=found["routers"], _overlap=1 - found["replaced"] / max(choices, 1))
     return result
+
+
+def _check_same_layers(chosen: list[tuple[int, ...]], layout: MoeLayout | None) -> None:
+    """`chosen` is the `layers=` of each batch that was built with it. Columns are compared in order."""
+    for layers in chosen:
+        if layers != (expected := layout.layers_of(len(layers)) if layout else chosen[0]):
+            problem = f"layers: expected a batch of layers {expected}, in that order, got {layers}"
+            raise AlignmentError(problem, field="layers", expected=expected, got=layers)
 
 
 def _check_same_places(a: Batch, b: Batch) -> None:
