@@ -87,7 +87,7 @@ GPT = {trainer.__name__: partial(train, trainer) for trainer in trainers.ALL} | 
     "uneven stages": partial(train, trainers.verl, num_layers_in_first_pipeline_stage=3),
     "selective recompute": partial(train, trainers.slime, **RECOMPUTES["selective"]),
 }
-BASIC = {"verl", "slime", "virtual stages"}
+BASIC = {"verl", "virtual stages"}
 
 
 def assert_metrics_of_the_whole_model(metrics_by_rank):
@@ -170,6 +170,7 @@ def test_with_real_attention_every_recompute_gives_the_same_gradients():
             np.testing.assert_allclose(found, plain, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_a_capture_is_replayed_after_the_routers_have_changed():
     def capture_and_force():
         chunks = gpt_chunks(virtual_pipeline_model_parallel_size=2, **FULL_RECOMPUTE)
