@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.eval_frame import skip_code
 
 from .._replay import Attachment
 from ._lines import ModelCall
@@ -155,6 +156,11 @@ def _after(hook: Any, *args: Any) -> None:
 
 # pickle finds a method again by its name.
 _before.__name__, _after.__name__ = "before", "after"
+
+# torch.compile may trace a router's hooks as part of a graph. Where the graph breaks, it would compile each by itself,
+# and it cannot compile a function that returns while still inside a mode.
+for _function in (_before, _after, _RouterHook.before, _RouterHook.after, AnswerTopK.__init__, stop_answering):
+    skip_code(_function.__code__)
 
 
 def _unhook_all(entries: list[weakref.ref[nn.Module]]) -> None:

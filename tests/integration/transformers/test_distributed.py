@@ -34,7 +34,16 @@ def as_fsdp1(model):
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=True)
 
 
-def train(model, replay, ranks):
+def excess_of(parallelise):
+    """1, but 2 for FSDP2 in torch 2.8, which sums the ranks' gradients on gloo and does not average them."""
+    if parallelise is not as_fsdp2:
+        return 1
+    layer = fully_shard(torch.nn.Linear(2, 2), mesh=distributed.init_device_mesh("cpu", (RANKS,)))
+    layer(torch.ones(2)).sum().backward()
+    return layer.bias.grad.full_tensor()[0].item()
+
+
+def train(model, replay, ranks, excess=1):
     """Three optimizer steps of two micro-batches for each rank. Gives the logits that result."""
     optimizer = torch.optim.SGD(model.parameters(), lr=2e-3)
     for step in range(3):
@@ -42,7 +51,7 @@ def train(model, replay, ranks):
             tokens, samples = foreign_samples(100 * step + 10 * micro_batch + rank, replay.layout)
             with replay.force(samples):
                 loss = loss_of(run(model, tokens))
-            (loss / len(ranks)).backward()
+            (loss / len(ranks) / excess).backward()
         optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
@@ -66,7 +75,7 @@ def check_training(rank):
         parameters = [id(parameter) for parameter in model.parameters()]
         replay = RouterReplay(model)
         assert [id(parameter) for parameter in model.parameters()] == parameters
-        assert_close(train(model, replay, [rank]), expected)
+        assert_close(train(model, replay, [rank], excess_of(parallelise)), expected)
         assert replay.metrics(distributed.group.WORLD) == pytest.approx(metrics)
 
 
