@@ -18,11 +18,11 @@ from routed_experts.torch import RouterReplay
 
 # hidden size, experts, top_k, samples, tokens, checkpointing, rounds
 CASES = [
-    (64, 16, 4, 2, 32, False, 150),
-    (128, 32, 4, 4, 128, False, 80),
-    (128, 32, 4, 4, 128, True, 60),
-    (256, 64, 8, 1, 512, False, 20),
-    (256, 64, 8, 4, 512, False, 8),
+    (64, 16, 4, 2, 32, False, 60),
+    (128, 32, 4, 4, 128, False, 50),
+    (128, 32, 4, 4, 128, True, 36),
+    (256, 64, 8, 1, 512, False, 14),
+    (256, 64, 8, 4, 512, False, 4),
 ]
 
 

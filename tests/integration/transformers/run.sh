@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: run.sh WHEEL [all]. Tests replay on tiny models. With "all": also every MoE family in transformers,
-# torch.compile, and the oldest torch and transformers that replay supports.
+# every kind of checkpointing, torch.compile, two ranks, and the oldest torch and transformers that replay supports.
 set -euo pipefail
 wheel=$(realpath "${1:?usage: run.sh WHEEL [all]}")
 cd "$(dirname "$0")/../../.."
@@ -15,15 +15,14 @@ run_tests() {
 }
 
 first_half() {
-    run_tests samples force checkpointing loops wrappers metrics torch_files || return
-    [[ ${1:-} != all ]] || run_tests families layouts
+    run_tests samples force loops wrappers metrics replay_docs torch_files || return
+    [[ ${1:-} != all ]] || run_tests families layouts checkpointing
 }
 
 second_half() {
-    run_tests distributed replay_docs || return
     "$TORCH_VENV/bin/python" tests/integration/readme_path.py torch parquet || return
     [[ ${1:-} == all ]] || return 0
-    run_tests compile || return
+    run_tests compile distributed || return
     TORCH_VENV=$TORCH_VENV-floor TORCH_PINS=${TORCH_PINS%_pins.txt}_floor_pins.txt
     prepare_torch_venv "$wheel"
     run_tests samples checkpointing loops wrappers metrics distributed

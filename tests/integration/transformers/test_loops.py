@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import cProfile
 import gc
 import random
 import threading
@@ -220,6 +221,26 @@ def test_every_handle_shares_one_attachment(model, cases):
         pass
     with RouterReplay(model).force(first):
         assert routing_now() == "first"
+
+
+def test_a_new_handle_in_each_of_200_steps_costs_the_same(model):
+    """Counts calls, which no busy machine can disturb."""
+    tokens, samples = foreign_samples(1, rx.MoeLayout.from_config(model.config))
+
+    def step():
+        with RouterReplay(model).force(samples):
+            return run(model, tokens)
+
+    def calls_in_a_step():
+        gc.collect()
+        with cProfile.Profile() as profile:
+            step()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    expected, early = step(), calls_in_a_step()
+    for _ in range(200):
+        assert_identical(step(), expected)
+    assert calls_in_a_step() <= early
 
 
 def test_a_handle_that_is_copied_with_its_model_forces_nothing(model, replay, cases):
