@@ -55,7 +55,7 @@ def sample_of(
     claims = (prompt_len, None, start)
     if choice.if_incremental:
         choice = settled(choice, claims, options)
-    completion = id_bytes(choice.completion_ids)
+    completion = completion_bytes(choice)
     if completion is None:
         if choice.completion_len != 0:
             raise _no_ids(choice, "the token ids that choice {} sampled", "token_ids")
@@ -77,16 +77,22 @@ def sample_of(
 
 
 def logprobs_of(choice: Choice, completion: bytes | None, prompt_len: int | None = None) -> NDArray[np.float32] | None:
-    """`completion` is the sampled ids as int32, if they are known."""
+    """`completion` is from `completion_bytes`."""
     joined = join_logprobs(choice.logprobs, completion or b"")
     if joined is None:
         return None
     values, named = joined
-    if isinstance(choice.completion_len, FormatError):
-        raise copy(choice.completion_len)
+    assert not isinstance(choice.completion_len, FormatError)  # `completion_bytes` has raised it
     lengths = _stated_prompt_len(choice) if prompt_len is None else prompt_len, choice.completion_len
     first = _core.match_logprobs(values, named, completion or b"", lengths, choice.number)
     return np.frombuffer(values, np.float32, -1, 4 * first)
+
+
+def completion_bytes(choice: Choice) -> bytes | None:
+    """The sampled ids as int32, if the reply holds them all."""
+    if isinstance(choice.completion_len, FormatError):
+        raise copy(choice.completion_len)
+    return id_bytes(choice.completion_ids)
 
 
 def id_bytes(found: Found | None) -> bytes | None:

@@ -42,6 +42,8 @@ class Choice(NamedTuple):
     """Why routing may be absent."""
     refusal: RoutingError | None
     """Set if the reply has routing that is not this choice's, or may not be."""
+    is_whole_reply: bool
+    """Whether the reply has no list of choices, and is itself this one."""
     chunks: tuple[int, int] | None = None
     """If several chunks of a stream had routing: how many, and the start of the first one's."""
     if_incremental: "Choice | None" = None
@@ -80,7 +82,7 @@ def pick(choices: Choices, index: int) -> Choice:
     if choice is None and index == 0 and len(choices) == 1:
         # One item of SGLang's list, read by itself, keeps the index that it had there.
         (sole,) = choices.values()
-        choice = sole if isinstance(sole, Choice) and "[" not in sole.field else None
+        choice = sole if isinstance(sole, Choice) and sole.is_whole_reply else None
     if type(choice) is Choice:
         return choice
     if isinstance(choice, RoutingError):
@@ -139,6 +141,7 @@ def _find(reply: Fields, fields: Fields, index: int, name: str, is_alone: bool, 
         (logprobs,) if logprobs else (),
         "aborted" if is_aborted else "finished",
         refusal,
+        reply is fields,
     )
 
 

@@ -75,8 +75,8 @@ def _arrays(field: str, entries: Any, sampled: memoryview) -> tuple[bytes, bytes
         with np.errstate(over="ignore"):  # a double below float32's range is -inf
             values = np.asarray(values, np.float32)
         named = np.full(len(values), _UNNAMED, np.int32) if named is None else np.asarray(named, np.int32)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise AlignmentError(f"{field}: cannot be matched to the tokens: {error}", field=field) from None
+    except (TypeError, ValueError, LookupError, OverflowError) as error:
+        raise AlignmentError(f"{field}: cannot be matched to the tokens: {error!r}", field=field) from None
     return values.tobytes(), named.tobytes()
 
 
@@ -94,7 +94,8 @@ def _entry(entry: Any, sampled: int | None) -> tuple[Any, Any]:
             candidate = entry.get(sampled) if isinstance(entry, Mapping) else None
             value = getattr(candidate, "logprob", candidate.get("logprob") if isinstance(candidate, dict) else None)
     is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
-    return value if is_number else math.nan, token if isinstance(token, Integral) else _UNNAMED
+    is_id = isinstance(token, Integral) and not isinstance(token, bool) and abs(int(token)) < 2**31
+    return value if is_number else math.nan, token if is_id else _UNNAMED
 
 
 def _packed(fields: Fields) -> Any:

@@ -75,16 +75,23 @@ class Stream:
         for state in self._states.values():
             if state.has_several_ids and self._top_level_routing.count:
                 raise state.second_stream()
-        choices, as_incremental = self._choices(incremental=False), None
-        for index, choice in choices.items():
-            if isinstance(choice, Choice) and self._states[index].is_ambiguous:
-                as_incremental = as_incremental or self._choices(incremental=True)
-                other = as_incremental[index]
-                assert isinstance(other, Choice)
-                usage = fields_of(self._reply.get("usage")) or NO_FIELDS
-                is_settled = len(choices) == 1 and usage.get("completion_tokens") == other.completion_len
-                choices[index] = other if is_settled else choice._replace(if_incremental=other)
+        choices = self._choices(incremental=False)
+        if any(state.is_ambiguous for state in self._states.values()):
+            for index, other in self._choices(incremental=True).items():
+                choice = choices[index]
+                if isinstance(choice, Choice) and isinstance(other, Choice) and self._states[index].is_ambiguous:
+                    choices[index] = self._either(choice, other, self._states[index])
         return choices
+
+    def _either(self, cumulative: Choice, incremental: Choice, state: _ChoiceState) -> Choice:
+        """Chunks such as [4] and [4] may hold one token or two. A count tells which, and else the rows do."""
+        usage = (fields_of(self._reply.get("usage")) if len(self._states) == 1 else None) or NO_FIELDS
+        for reading in (cumulative, incremental):
+            if usage.get("completion_tokens") == reading.completion_len:
+                return reading
+        if cumulative.payload is None and not state.has_grown:
+            return cumulative._replace(completion_ids=None, completion_len=None)
+        return cumulative._replace(if_incremental=incremental)
 
     def _choices(self, *, incremental: bool) -> Choices:
         states = self._states
@@ -172,6 +179,9 @@ class _ChoiceState:
         self._may_be_cumulative = True
         """Whether each chunk's ids began with those of the chunk before, with no count to say that they are new."""
         self._request: Any = None
+        self._last_ids: Any = None
+        self.has_grown = False
+        """Whether such a chunk also added ids, or was the engine's one list again, as new tokens hardly ever do."""
 
     @property
     def is_ambiguous(self) -> bool:
@@ -240,10 +250,12 @@ class _ChoiceState:
         ids = memoryview(ids.data).cast("i") if type(ids) is TokenIds else ids
         self._may_be_cumulative &= total is None
         if self._may_be_cumulative:
+            is_same_list, self._last_ids = ids is self._last_ids, ids
             # An engine may go on writing to its list, so a short one is copied. Of a long one, only the last counts.
             ids, before = list(ids) if count < _SURE_REPEAT else ids, (tokens.pieces or [()])[-1]
             compared = slice(max(0, len(before) - _SURE_REPEAT), len(before))
             self._may_be_cumulative = list(ids[compared]) == list(before[compared])
+            self.has_grown |= is_same_list or 0 < len(before) < count
             if self._may_be_cumulative and len(before) >= _SURE_REPEAT:
                 total = count
         return tokens.add(ids, count, total)

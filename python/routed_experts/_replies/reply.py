@@ -122,7 +122,7 @@ class Reply:
 
     def completion_token_ids(self, choice: int = 0) -> NDArray[np.int32] | None:
         """The ids that the choice sampled as a read-only array, or None if the reply does not hold them all."""
-        return _as_array(decoding.id_bytes(self._settled(choice).completion_ids))
+        return _as_array(decoding.completion_bytes(self._settled(choice)))
 
     def logprobs(self, choice: int = 0) -> NDArray[np.float32] | None:
         """The server's logprob of each token that the choice sampled, as a read-only array.
@@ -135,7 +135,7 @@ class Reply:
                 another token.
         """
         found = self._settled(choice)
-        return decoding.logprobs_of(found, decoding.id_bytes(found.completion_ids))
+        return decoding.logprobs_of(found, decoding.completion_bytes(found))
 
     def form(self, choice: int = 0) -> str | None:
         """How the choice's routing was sent.

@@ -64,7 +64,7 @@ pub fn plain_token_ids<'py>(ids: &Any<'py>) -> Result<Option<Bound<'py, PyBytes>
     let narrow = if let Ok(list) = ids.cast_exact::<PyList>() {
         narrowed(list.iter().map(|id| id.cast_exact::<PyInt>().ok().and_then(|id| id.extract().ok()).unwrap_or(-1)))?
     } else if let Some(ids) = flat_array::<i32>(ids)? {
-        narrowed(ids.into_iter().map(i64::from))?
+        (ids.iter().fold(0, |all_bits, id| all_bits | id) >= 0).then_some(ids)
     } else if let Some(ids) = flat_array::<i64>(ids)? {
         narrowed(ids.into_iter())?
     } else {
