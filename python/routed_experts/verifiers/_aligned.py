@@ -8,7 +8,7 @@ import numpy as np
 from routed_experts import InvalidRoutingError, MoeLayout, RoutedExperts, from_response
 
 from ._prime import PRIME_KEYS, as_view, to_prime
-from ._sent import Sent
+from ._raw import RawRouting
 
 _UINT8_EXPERTS = 256
 
@@ -25,17 +25,20 @@ class Aligned(Mapping[str, Any]):
         self._layout = layout
         self._prime: dict[str, Any] | None = None
 
-    def prime(self, sent: Sent | None = None) -> dict[str, Any]:
+    def prime(self, sent: RawRouting | None = None) -> dict[str, Any]:
         """The prime form. It reuses the text of `sent` where that holds just these rows in this type."""
         if self._prime is None:
             self._prime = (sent and self._reusing_text(sent)) or to_prime(self.routing, self._layout)
         return self._prime
 
-    def _reusing_text(self, sent: Sent) -> dict[str, Any] | None:
+    def _reusing_text(self, sent: RawRouting) -> dict[str, Any] | None:
         routing = self.routing
         shape = [len(routing) - routing.padding, *routing.shape[1:]]
         match sent:
-            case Sent(None, {"data": text, "shape": [rows, *_]}) if (rows, sent.wire_dtype()) == (shape[0], self.dtype):
+            case RawRouting(None, {"data": text, "shape": [rows, *_]}) if (rows, sent.wire_dtype()) == (
+                shape[0],
+                self.dtype,
+            ):
                 return {"data": as_view(text), "shape": shape, "start": routing.start, "dtype": self.dtype}
         return None
 
@@ -53,7 +56,9 @@ class Aligned(Mapping[str, Any]):
         return {**vars(self), "_prime": None}
 
 
-def align(sent: Sent, prompt_len: int, completion_len: int, start: int | None, layout: MoeLayout | None) -> Aligned:
+def align(
+    sent: RawRouting, prompt_len: int, completion_len: int, start: int | None, layout: MoeLayout | None
+) -> Aligned:
     """Decodes and checks every row. Call it off the event loop."""
 
     def decode(dtype: str) -> RoutedExperts:

@@ -12,7 +12,7 @@ from ._aligned import align
 from ._generate import START_KEY
 from ._hooks import Function, Hook
 from ._prime import cut
-from ._sent import Sent
+from ._raw import RawRouting
 
 _SGLANG_START_KEY = "routed_experts_start_len"
 _SGLANG_LAST_PROMPT_TOKEN = -1
@@ -85,7 +85,7 @@ async def _convert(layout: MoeLayout | None, original: Function, client: Any, re
     tokens = converted.message.tokens
     # Without token ids verifiers makes no training sample, and has no place for routing.
     index = 0 if isinstance(response, dict) else response.choices[0].index
-    if tokens is not None and (sent := Sent.find(response, index)):
+    if tokens is not None and (sent := RawRouting.find(response, index)):
         start = dict(response).get(START_KEY)
         tokens.routed_experts = await asyncio.to_thread(_checked_payload, sent, tokens, start, layout)
     return converted
@@ -101,7 +101,7 @@ def _without_routing(response: Any) -> Any:
     return response.model_copy(update={"choices": choices})
 
 
-def _checked_payload(sent: Sent, tokens: Any, start: int | None, layout: MoeLayout | None) -> dict[str, Any]:
+def _checked_payload(sent: RawRouting, tokens: Any, start: int | None, layout: MoeLayout | None) -> dict[str, Any]:
     if start == _SGLANG_LAST_PROMPT_TOKEN:
         start = len(tokens.prompt_ids) - 1
     return align(sent, len(tokens.prompt_ids), len(tokens.completion_ids), start, layout).prime(sent)

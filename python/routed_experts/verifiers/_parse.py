@@ -13,7 +13,7 @@ from typing import Any
 from routed_experts import loads, read
 
 from ._hooks import Function, Hook
-from ._sent import PROMPT_KEY, Sent
+from ._raw import PROMPT_KEY, RawRouting
 
 _PROBE = json.dumps(
     {
@@ -59,7 +59,7 @@ def _parse(spare_lists: bool, original: Function, raw: bytes, *args: Any, **kwar
     reply = loads(raw)
     match reply:
         case {"choices": [dict(first), *others]} if all(isinstance(choice, dict) for choice in others):
-            sent = Sent.find(reply, first.get("index"))
+            sent = RawRouting.find(reply, first.get("index"))
             _name_logprob_tokens(first)
             rest = read(reply).json()
             holders = zip((reply, first, *others), (rest, *rest["choices"]), strict=True)

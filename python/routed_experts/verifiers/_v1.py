@@ -8,7 +8,7 @@ from routed_experts import MoeLayout
 from ._aligned import Aligned, align
 from ._generate import START_KEY, Check, check_on_thread
 from ._hooks import Function, Hook
-from ._sent import PROMPT_KEY, Sent
+from ._raw import PROMPT_KEY, RawRouting
 
 CLIENT = "verifiers.v1.clients.train"
 
@@ -27,7 +27,7 @@ def threading_hook(layout: MoeLayout | None, as_text: bool) -> Hook:
 
 
 def _check(layout: MoeLayout | None, as_text: bool, result: dict[str, Any]) -> dict[str, Any]:
-    sent = Sent.find(result)
+    sent = RawRouting.find(result)
     if sent is None or isinstance(sent.payload, Aligned):
         return result
     # The trace needs every row that was requested, so a later start that the server echoes is an error.

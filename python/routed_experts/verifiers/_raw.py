@@ -9,14 +9,14 @@ PROMPT_KEY = "prompt_routed_experts"
 
 
 @dataclass(frozen=True)
-class Sent:
+class RawRouting:
     """`payload` holds every row, unless the server sends those of the prompt apart, in `prompt`."""
 
     prompt: Any
     payload: Any
 
     @classmethod
-    def find(cls, reply: Any, index: int | None = 0) -> "Sent | None":
+    def find(cls, reply: Any, index: int | None = 0) -> "RawRouting | None":
         """What `read` would decode for this choice. It raises where `read` would refuse."""
         prompt, payload = find_payloads(reply, choice=index or 0)
         return None if prompt is None and payload is None else cls(prompt, payload)
