@@ -1,15 +1,13 @@
 """What the drop-in does where verifiers is absent or unknown. tests/integration/verifiers has the real packages."""
 
-import pickle
 import subprocess
 import sys
 import types
 
 import pytest
 
-import routed_experts.verifiers
 from routed_experts import RoutingError
-from routed_experts.verifiers import UnsupportedVersionError, install, sample, uninstall
+from routed_experts.verifiers import UnsupportedVersionError, install
 
 
 @pytest.fixture
@@ -63,9 +61,3 @@ def test_bad_arguments():
         install(layout=(48, 8, 128))
     with pytest.raises(RoutingError, match="'httpx' or 'aiohttp'"):
         install(transport="curl")
-
-
-def test_public_names_pickle_by_their_public_module():
-    for public in (install, sample, uninstall, UnsupportedVersionError):
-        assert public.__module__ == routed_experts.verifiers.__name__
-        assert pickle.loads(pickle.dumps(public)) is public

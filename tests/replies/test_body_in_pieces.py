@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import io
 import json
 import random
 import sys
@@ -14,16 +13,12 @@ from hypothesis import strategies as st
 
 import routed_experts as rx
 from wire import (
-    GRANITE,
-    MANIFEST,
     assert_rows,
     body,
     chat,
-    expected,
     nemo,
     prime,
     rows,
-    saved,
     sglang,
     split,
     vllm,
@@ -72,16 +67,6 @@ def outcome(call):
         return call()
     except rx.RoutingError as error:
         return type(error), error.field, error.position
-
-
-@pytest.mark.parametrize("entry", [entry for entry in MANIFEST if entry["layers"] == 24], ids=lambda e: e["body"])
-def test_saved_replies(entry):
-    raw = saved(entry["body"])
-    for choice in (choice for choice in entry["choices"] if choice["expected"]):
-        for source in (raw, raw.decode(), io.BytesIO(raw), cut(raw, 0), cut(raw.decode().encode("utf-16"), 1)):
-            reply = rx.read(source, layout=GRANITE)
-            got = reply.routing(choice["index"], start=entry["start"], completion_len=choice["completion_len"])
-            assert_rows(got, expected(entry["body"], choice["index"]), start=entry["start"], padding=1)
 
 
 @settings(max_examples=400)

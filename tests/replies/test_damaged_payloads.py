@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import routed_experts as rx
-from wire import GRANITE, MANIFEST, WHOLE_FORMS, assert_rows, body, chat, expected, rows, saved, with_filler
+from wire import DATA, GRANITE, MANIFEST, WHOLE_FORMS, assert_rows, body, chat, expected, rows, saved, with_filler
 
 ENTRIES = [e for e in MANIFEST if e["layers"] == 24 and e["choices"] and e["choices"][0]["expected"]]
 DROP = object()
@@ -94,6 +94,22 @@ def test_spoiled_bytes(entry):
             assert np.count_nonzero(np.asarray(routing) != truth) <= 3
     assert outcomes[True] > 0
     assert outcomes[False] > 0
+
+
+@pytest.mark.parametrize("path", sorted((DATA / "logprobs").glob("*granite*.json")), ids=lambda path: path.name)
+def test_a_spoiled_reply_gives_the_same_logprobs_parsed_or_not(path):
+    def outcome(source):
+        try:
+            reply = rx.read(source, layout=GRANITE)
+            logprobs = reply.logprobs()
+            return None if logprobs is None else logprobs.tolist()
+        except rx.RoutingError as error:
+            return type(error)
+
+    rng = random.Random(path.name)
+    for _ in range(100):
+        spoil(reply := json.loads(path.read_bytes()), rng)
+        assert outcome(body(reply)) == outcome(reply)
 
 
 @pytest.mark.parametrize("form", WHOLE_FORMS)

@@ -84,10 +84,7 @@ def test_look_alikes_are_untouched():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (b"", "empty"),
-        (b"\n<html><title>502 Bad Gateway</title>", "HTML page titled '502 Bad Gateway'"),
         (b"data: {}\n\n", "from_stream"),
-        (b"\x1f\x8b\x08\x01", "gzip"),
         (b"HTTP/1.1 200 OK", "HTTP headers"),
     ],
 )

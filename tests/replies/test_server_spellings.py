@@ -1,4 +1,4 @@
-"""What each server sends is read, or refused by its true name. docs/servers.md cites the source of each shape."""
+"""What each server sends is read, or refused by its true name. docs/limits.md cites each shape's source."""
 
 import tracemalloc
 from base64 import b64decode
@@ -134,6 +134,14 @@ def test_in_process_outputs_count_each_token_once(steps, tokens, allow_surplus):
     chunks = [request_output((ids, None)) for ids in steps[:-1]] + [request_output((steps[-1], R[:5]))]
     assert_rows(rx.from_stream(chunks, allow_surplus=allow_surplus), WHOLE, padding=1)
     assert rx.read(chunks).sample(allow_surplus=allow_surplus).token_ids.tolist() == PROMPT + tokens
+
+
+def test_without_routing_tokens_that_may_be_repeats_are_not_guessed():
+    def ids_of(steps):
+        ids = rx.read([request_output((ids, None)) for ids in steps]).completion_token_ids()
+        return None if ids is None else ids.tolist()
+
+    assert [ids_of([[4], [4]]), ids_of([[4], [4, 5]]), ids_of([[4], [4], [5]])] == [None, [4, 5], [4, 4, 5]]
 
 
 def test_a_cumulative_output_repeats_its_finished_choices():

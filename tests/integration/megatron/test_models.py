@@ -234,7 +234,7 @@ def test_handles_share_one_attachment_and_remove_leaves_nothing(has_own_replay):
 
 
 def documented(heading):
-    page = (Path(__file__).parents[3] / "docs" / "megatron.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "trainers.md").read_text(encoding="utf-8")
     return re.search(r"^```python\n(.*?)^```", page.partition(heading)[2], re.MULTILINE | re.DOTALL)[1]
 
 
@@ -242,7 +242,7 @@ def test_the_documented_step_in_a_loop():
     (model,) = gpt_chunks(**FULL_RECOMPUTE)
     config = {"num_hidden_layers": 8, "num_experts": 8, "num_experts_per_tok": 2, "mlp_only_layers": [0, 1, 5]}
     names, counts = {"model_chunks": [model], "hf_config": config, "loss_func": None}, judge.watch([model], TABLE)
-    exec(documented("# "), names)
+    exec(documented("## Megatron"), names)
     for _ in range(20):
         names["forward_step"](iter([(SAMPLES, trainers.slime(SAMPLES, True))]), model)[0].sum().backward()
     assert verdicts(counts) == (0, 20 * ROUTINGS, 20 * ROUTINGS)

@@ -1,4 +1,4 @@
-"""Runs on a real local Ray, which `make test-integration` confines to a network that has only loopback."""
+"""Runs on a real local Ray, which `make test-data-tools` confines to a network that has only loopback."""
 
 import re
 import socket

@@ -1,4 +1,4 @@
-"""Runs examples/trl_grpo.py for a few steps, and the code of docs/trl.md."""
+"""Runs examples/trl_grpo.py for a few steps, and the code of docs/trainers.md."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ def test_replay_narrows_the_gap_to_a_bf16_sampler(tmp_path, monkeypatch, capsys)
 
 
 def test_the_docs(model_folder, server):
-    page = (Path(__file__).parents[3] / "docs" / "trl.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "trainers.md").read_text(encoding="utf-8").partition("## Megatron")[0]
     (code,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     trainer = make_trainer(model_folder, server, max_steps=1)
     exec(code, {"trainer": trainer})

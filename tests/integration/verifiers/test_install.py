@@ -131,4 +131,4 @@ async def test_the_manuals_examples(new_conversation):
 
 
 def test_the_manual_lists_this_version():
-    assert re.search(rf"^\| {VERIFIERS} \| [^|]*\b{RENDERERS}\b", MANUAL.read_text(), re.M)
+    assert f"{VERIFIERS}/{RENDERERS}" in MANUAL.with_name("limits.md").read_text()

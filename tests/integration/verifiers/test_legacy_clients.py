@@ -71,7 +71,7 @@ async def test_every_form(engine, ask, client_type, form, start, honours_start):
     assert_exact_payload(tokens, engine, start)
 
 
-@pytest.mark.parametrize(("num_experts", "dtype"), [(256, "uint8"), (512, "uint16")])
+@pytest.mark.parametrize(("num_experts", "dtype"), [(256, "uint8"), (257, "uint16")])
 @pytest.mark.parametrize("form", ["prime", "vllm", "split"])
 @pytest.mark.parametrize("client_type", CLIENTS)
 async def test_a_layout_fixes_the_type(engine, ask, client_type, form, num_experts, dtype):

@@ -102,7 +102,7 @@ async def test_without_the_hook_that_saves_time(engine, new_conversation, form, 
 @pytest.mark.skipif(BEFORE_0_4, reason="there the trace hook is needed for right rows")
 @pytest.mark.usefixtures("rename_rows_function")
 async def test_without_that_hook_a_layout_still_fixes_the_type(engine, new_conversation):
-    engine.form = "prime"
+    engine.form, engine.num_experts = "prime", 8  # so few ids can be uint8 by chance
     with pytest.warns(RuntimeWarning):
         install(layout=MoeLayout(engine.layers, engine.top_k, 512))
     trace = await assert_rows_are_right(engine, new_conversation)
