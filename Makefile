@@ -3,28 +3,31 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTENSION := python/routed_experts/_core.abi3.so
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -type f)
+INTEGRATION := tests/integration
+# Set to "all" for the long form of each integration suite.
+SUITE ?=
 export PYTHON
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 
-.PHONY: demo test test-package test-integration test-verifiers test-arm check-platforms lint format
-.PHONY: bench bench-verifiers bench-replay replay fuzz valgrind wheel
+.PHONY: demo trl-example test lint format wheel gate release-check
+.PHONY: test-install test-verifiers test-trainers test-data-tools test-arm check-platforms fuzz valgrind
+.PHONY: bench bench-verifiers bench-replay replay
 
 demo: .venv/built
-	mkdir -p build
-	$(BIN)/routed-experts decode tests/data/replies/vllm_granite_chat.json -o build/routing.npy
+	$(BIN)/python examples/read_reply.py tests/data/logprobs/vllm_granite_chat.json
 
 # Built for this processor, so that the tests of a vector kernel that it lacks show as ignored.
 test: .venv/built
-	RUSTFLAGS="-C target-cpu=native" cargo test --locked -p routed-experts-core
-	$(BIN)/pytest -q
+	RUSTFLAGS="-C target-cpu=native" cargo test --quiet --locked -p routed-experts-core
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/built
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --quiet --locked --workspace --all-targets -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
+	cargo clippy --quiet --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest routed_experts._core --allowlist tests/stubtest-allowlist.txt --ignore-unused-allowlist
 
@@ -34,41 +37,33 @@ format: .venv/tools
 	cargo fmt --all
 	cargo fmt --manifest-path fuzz/Cargo.toml
 
-test-package: wheel
-	rm -f dist/*.tar.gz
-	$(BIN)/maturin sdist --out dist
-	tests/integration/package.sh dist/*.whl dist/*.tar.gz
+gate: test-trainers test-verifiers lint demo test-install
 
-test-integration: wheel
-	tests/integration/verifiers/run.sh dist/*.whl
-	tests/integration/ray/run.sh dist/*.whl
-	tests/integration/files/run.sh dist/*.whl
-	tests/integration/transformers/run.sh dist/*.whl
-	tests/integration/megatron/run.sh dist/*.whl
+release-check:
+	$(MAKE) test
+	$(MAKE) SUITE=all FUZZ_SECONDS=20 gate test-data-tools check-platforms test-arm fuzz
+
+test-install: wheel
+	$(INTEGRATION)/package.sh dist/*.whl $(SUITE)
 
 test-verifiers: wheel
-	tests/integration/verifiers/run.sh dist/*.whl all
+	$(INTEGRATION)/verifiers/run.sh dist/*.whl $(SUITE)
+
+# One after the other, because they share an environment.
+test-trainers: wheel
+	$(INTEGRATION)/transformers/run.sh dist/*.whl $(SUITE)
+	$(INTEGRATION)/megatron/run.sh dist/*.whl $(SUITE)
+	$(INTEGRATION)/trl/run.sh dist/*.whl $(SUITE)
+
+test-data-tools: wheel
+	$(INTEGRATION)/ray/run.sh dist/*.whl
+	$(INTEGRATION)/files/run.sh dist/*.whl $(SUITE)
 
 test-arm: .venv/tools
-	tests/integration/platforms/arm.sh
+	$(INTEGRATION)/platforms/arm.sh
 
 check-platforms:
-	tests/integration/platforms/check.sh
-
-bench: .venv/built
-	mkdir -p build
-	$(BIN)/pytest -q -c benches/pytest.ini benches --benchmark-json=build/bench.json
-	$(BIN)/python benches/chart.py build/bench.json build/speed.png
-
-bench-verifiers: wheel
-	benches/verifiers/run.sh dist/*.whl
-
-bench-replay: wheel
-	benches/replay/run.sh dist/*.whl
-
-# Downloads a model of 1.3 billion parameters, so CI leaves it out.
-replay: wheel
-	tests/integration/transformers/granite.sh dist/*.whl
+	$(INTEGRATION)/platforms/check.sh
 
 FUZZ_SECONDS ?= 300
 FUZZ_TARGETS ?= npy_header envelopes body logprobs decode pieces
@@ -80,9 +75,30 @@ fuzz:
 	done
 
 valgrind: .venv/built
-	$(BIN)/python tests/integration/valgrind.py
+	$(BIN)/python $(INTEGRATION)/valgrind.py
 
-wheel: .venv/tools
+bench: .venv/built
+	mkdir -p build
+	$(BIN)/pytest -q -c benches/pytest.ini benches --benchmark-json=build/bench.json
+	$(BIN)/python benches/chart.py build/bench.json build/speed.png
+
+bench-verifiers: wheel
+	benches/verifiers/run.sh dist/*.whl
+
+bench-replay: wheel
+	benches/replay/run.sh dist/*.whl
+	benches/megatron/run.sh dist/*.whl
+	benches/trl/run.sh dist/*.whl
+
+trl-example: wheel
+	$(INTEGRATION)/trl/example.sh dist/*.whl
+
+# Downloads a model of 1.3 billion parameters.
+replay: wheel
+	$(INTEGRATION)/transformers/granite.sh dist/*.whl
+
+# Cargo finds the extension already built, so this only packs it.
+wheel: .venv/built
 	rm -f dist/*.whl
 	$(BIN)/maturin build --release --out dist
 

@@ -54,7 +54,8 @@ jobs:
           python-version: |
             3.13
             3.11
-      - run: make lint test-package
+      - run: make lint test-install SUITE=all
+      - run: .venv/bin/maturin sdist --out dist
       - uses: actions/upload-artifact@v5
         with:
           name: sdist

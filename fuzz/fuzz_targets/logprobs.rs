@@ -3,4 +3,6 @@
 
 use routed_experts_fuzz::lists::{assert_read_as_jiter_reads, expand};
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = assert_read_as_jiter_reads(&expand(input)));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    assert_read_as_jiter_reads(&expand(input));
+});

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Usage: package.sh WHEEL SDIST. Installs each, and the git URL, outside the checkout and runs the main job and the
-# README's path there, without and with extras.
+# Usage: package.sh WHEEL [all]. Installs the wheel outside the checkout, and runs the command and the README's path there.
+# "all" does the same with the sdist, the git URL and the extras, and runs the tests on a second Python.
 set -euo pipefail
-wheel=$(realpath "$1") sdist=$(realpath "$2")
+wheel=$(realpath "$1") suite=${2:-}
 root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -23,6 +23,7 @@ got = np.load("out.npy")
 sys.exit(0 if got.dtype == np.int16 and np.array_equal(got[:-1], np.load(sys.argv[1])) else "wrong routing")
 PYTHON
     venv/bin/python "$root/tests/integration/readme_path.py"
+    [ "$suite" = all ] || return 0
     # The package is installed, so this adds only what its extras name. torch is large, and has an environment of its own.
     venv/bin/python -m pip install --quiet "routed-experts[parquet,plot]"
     venv/bin/python "$root/tests/integration/readme_path.py" parquet
@@ -30,7 +31,11 @@ PYTHON
 }
 
 python=${PYTHON:-python3}
-for requirement in "$wheel" "$sdist" "git+file://$root"; do
+run_main_job "$python" "$wheel"
+[ "$suite" = all ] || exit 0
+
+(cd "$root" && .venv/bin/maturin sdist --out "$scratch")
+for requirement in "$scratch"/*.tar.gz "git+file://$root"; do
     run_main_job "$python" "$requirement"
 done
 
@@ -41,7 +46,7 @@ for other in ${SECOND_PYTHON:-} python3.1{4,3,2,1} "${PYENV_ROOT:-$HOME/.pyenv}"
     run_main_job "$other" "$wheel"
     venv/bin/python -m pip install --quiet "pip>=25.1"
     venv/bin/python -m pip install --quiet --group "$root/pyproject.toml:test"
-    venv/bin/pytest -q -p no:cacheprovider "$root/tests"
+    venv/bin/pytest -q -p no:cacheprovider --numprocesses 2 "$root/tests"
     exit
 done
 echo "No second Python version found: set SECOND_PYTHON to one" >&2

@@ -68,7 +68,7 @@ install_compiler_and_emulator
 install_python
 install_tools
 if ! cmp --silent pyproject.toml "$packages/pyproject.toml"; then
-    pip_install "$packages" --group test numpy pytest-xdist
+    pip_install "$packages" --group test numpy
     cp pyproject.toml "$packages"
 fi
 

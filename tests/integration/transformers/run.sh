@@ -16,11 +16,11 @@ run_tests() {
 
 first_half() {
     run_tests samples force loops wrappers metrics replay_docs torch_files || return
-    [[ ${1:-} != all ]] || run_tests families layouts checkpointing
+    [[ ${1:-} != all ]] || run_tests families layouts
 }
 
 second_half() {
-    "$TORCH_VENV/bin/python" tests/integration/readme_path.py torch parquet || return
+    run_tests readme_loop checkpointing || return
     [[ ${1:-} == all ]] || return 0
     run_tests compile distributed || return
     TORCH_VENV=$TORCH_VENV-floor TORCH_PINS=${TORCH_PINS%_pins.txt}_floor_pins.txt

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Tests a wheel against versions of verifiers: first with our tests, then with upstream's own.
-# Each file in pins/ is a version. With none named, this runs those that CI has time for.
+# Each file in pins/ is a version. With none named, this runs the oldest and the newest.
 set -euo pipefail
 wheel=$(realpath "${1:?usage: run.sh WHEEL [all | VERSION...]}")
 source "$(dirname "$0")/prepare.sh"
 
 case ${2:-ci} in
-    ci) versions=(0.2.0 0.3.1.dev62 0.3.1 0.4.0 0.4.1.dev86) ;;
+    ci) versions=(0.2.0 0.4.1.dev86) ;;
     all) mapfile -t versions < <(basename --suffix .txt "$INTEGRATION"/pins/*.txt) ;;
     *) versions=("${@:2}") ;;
 esac
