@@ -7,7 +7,7 @@ use crate::model::fallible::try_push;
 use crate::{Layout, Result};
 
 /// How many equal rows in a row are more than chance explains, if any number is. The fewer ids a row
-/// has, the longer it repeats by chance. docs/checks.md has the measurements behind these numbers.
+/// has, the longer it repeats by chance. docs/command.md has the measurements behind these numbers.
 pub fn shortest_stuck_run(layout: &Layout) -> Option<usize> {
     match layout.moe_layers().len() * layout.top_k() {
         _ if layout.top_k() == layout.num_experts() => None,
