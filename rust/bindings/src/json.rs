@@ -89,7 +89,7 @@ impl<'py> Builder<'_, 'py> {
             }
             Node::TokenIds(ids) => Bound::new(py, TokenIds::of(py, &ids)?)?.into_any(),
             Node::Logprobs(logprobs) => Bound::new(py, Logprobs::of(py, &logprobs)?)?.into_any(),
-            Node::Rows(source) => Bound::new(py, Source(*source))?.into_any(),
+            Node::Rows(source) => Bound::new(py, Source::new(*source)?)?.into_any(),
         })
     }
 

@@ -15,6 +15,9 @@ use routed_experts_core::Result;
 
 const SLOTS: usize = 256;
 const SLOT_BYTES: usize = 4 << 10;
+/// glibc grows its heap by up to 1 MiB at once. With less than that left, it can map a mid-sized block and
+/// still refuse every small one.
+const ENOUGH_BYTES: usize = 2 << 20;
 
 #[repr(align(64))]
 struct Slots(UnsafeCell<[[u8; SLOT_BYTES]; SLOTS]>);
@@ -31,7 +34,7 @@ static RAN_OUT: AtomicBool = AtomicBool::new(false);
 pub fn check() -> Result<()> {
     if RAN_OUT.load(Relaxed) {
         // Without `black_box`, the compiler may leave out an allocation that is never used.
-        std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(16 * SLOT_BYTES)?;
+        std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(ENOUGH_BYTES)?;
         RAN_OUT.store(false, Relaxed);
     }
     Ok(())

@@ -12,10 +12,19 @@ use crate::args::{Any, Options, integer, stated_count, type_name};
 use crate::errors::Result;
 use crate::export::Rows;
 use crate::foreign::borrow;
+use crate::reserve;
 
 /// A recognised payload, not yet decoded.
 #[pyclass(frozen, module = "routed_experts._core")]
 pub struct Source(pub core::Source);
+
+impl Source {
+    /// Python may collect thousands of these in a loop, and each holds a few small allocations.
+    pub fn new(source: core::Source) -> Result<Self> {
+        reserve::check()?;
+        Ok(Self(source))
+    }
+}
 
 #[pymethods]
 impl Source {
@@ -27,7 +36,7 @@ impl Source {
 
     #[staticmethod]
     fn from_text(field: &str, text: &Any<'_>, options: &Options) -> Result<Self> {
-        Ok(Self(wire::text(field, borrow(text, field)?, options.0.layout.as_ref())?))
+        Self::new(wire::text(field, borrow(text, field)?, options.0.layout.as_ref())?)
     }
 
     #[staticmethod]
@@ -65,7 +74,7 @@ impl Source {
 
     #[staticmethod]
     fn from_rows(field: &str, rows: &Rows) -> Result<Self> {
-        Ok(Self(rows.source(field)?))
+        Self::new(rows.source(field)?)
     }
 
     /// An empty list takes its columns from `like`, or else from the layout.
@@ -73,7 +82,7 @@ impl Source {
     fn from_lists(field: &str, rows: &Any<'_>, like: Option<&Self>, options: &Options) -> Result<Self> {
         let layout_shape = options.0.layout.as_ref().map(core::Layout::empty_shape).transpose()?;
         let source = read_lists(rows).and_then(|ids| ids.finish(field, like.map(|like| like.0.shape).or(layout_shape)));
-        Ok(Self(source.map_err(|error| error.in_field(field))?))
+        Self::new(source.map_err(|error| error.in_field(field))?)
     }
 
     /// Refuses an array whose rows would be above `max_bytes` once decoded, so that it need not be copied to find out.
@@ -92,10 +101,10 @@ impl Source {
         Ok(())
     }
 
-    fn renamed(&self, field: String) -> Self {
+    fn renamed(&self, field: String) -> Result<Self> {
         let mut source = self.0.clone();
         source.field = field;
-        Self(source)
+        Self::new(source)
     }
 
     #[getter]
@@ -134,7 +143,7 @@ fn placed(source: core::Source, start: Option<&Any<'_>>, padding: Option<&Any<'_
         value.map(|value| stated_count(value, name)).transpose().map_err(|error| error.in_field(&source.field))
     };
     let (start, padding) = (stated(start, "start")?, stated(padding, "padding")?);
-    Ok(Source(source.placed(start, padding.unwrap_or(0))?))
+    Source::new(source.placed(start, padding.unwrap_or(0))?)
 }
 
 fn name<'a>(value: &'a Any<'_>, key: &str) -> core::Result<&'a str> {
