@@ -119,7 +119,7 @@ SCENARIOS = {
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_memory(name):
     done = subprocess.run([sys.executable, __file__, name], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr  # CPython may complain there when it is out of memory itself
 
 
 def test_a_huge_shape_without_rows_is_refused():

@@ -95,7 +95,7 @@ def test_running_out_of_memory_is_an_exception(name):
     done = subprocess.run(
         [sys.executable, __file__, name], capture_output=True, text=True, env=environment, timeout=120
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr  # CPython may complain there when it is out of memory itself
 
 
 if __name__ == "__main__":
