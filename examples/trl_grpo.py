@@ -24,6 +24,7 @@ import routed_experts.trl
 from trl import GRPOConfig, GRPOTrainer
 
 STEPS = 80
+SEEDS = range(42, 46)  # runs differ too much for one to be judged
 LETTERS = string.ascii_lowercase
 GAP = "sampling/sampling_logp_difference"  # TRL's own metric: |trainer's logprob - sampler's logprob|
 
@@ -74,10 +75,10 @@ def make_trainer(model: Qwen3MoeForCausalLM, server_url: str, folder: str, **cha
     return trainer
 
 
-def train(*, replay: bool) -> list[dict[str, float]]:
+def train(*, replay: bool, seed: int) -> list[dict[str, float]]:
     model = small_model()
     with Server(copy.deepcopy(model).bfloat16()) as server, tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(model, server.url, folder)
+        trainer = make_trainer(model, server.url, folder, seed=seed)
         if replay:
             routed_experts.trl.install(trainer)
         trainer.train()
@@ -88,13 +89,14 @@ def main(path: str) -> None:
     panels = {f"{GAP}/mean": "Mean logprob gap", f"{GAP}/max": "Largest logprob gap", "reward": "Reward"}
     figure = Figure(figsize=(11, 3.2), layout="constrained")
     axes = dict(zip(panels, figure.subplots(1, 3), strict=True))
-    for label, replay in [("without replay", False), ("with replay", True)]:
-        logs = train(replay=replay)
+    for label, replay, colour in [("without replay", False, "C0"), ("with replay", True, "C1")]:
+        runs = [train(replay=replay, seed=seed) for seed in SEEDS]
         for key, title in panels.items():
-            values = [log[key] for log in logs]
-            axes[key].plot(range(1, STEPS + 1), values, label=label, linewidth=1)
+            curves = [[log[key] for log in logs] for logs in runs]
+            for index, curve in enumerate(curves):
+                axes[key].plot(range(1, STEPS + 1), curve, colour, label=None if index else label, linewidth=0.7)
             axes[key].set(title=title, xlabel="step", yscale="linear" if key == "reward" else "log")
-            print(f"{title}, {label}: {mean(values):.4f} over all steps, {mean(values[-10:]):.4f} over the last ten")
+            print(f"{title}, {label}, averaged over each seed's steps:", *(f"{mean(curve):.4f}" for curve in curves))
     axes["reward"].legend()
     figure.savefig(path, dpi=110)
 
