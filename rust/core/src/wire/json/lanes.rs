@@ -27,7 +27,7 @@ impl<const LANES: usize> Lanes<LANES> {
     #[inline(always)]
     fn new(bytes: &[[u8; 16]; LANES]) -> Self {
         let mut lanes = [u8x16::ZERO; LANES];
-        lanes.iter_mut().zip(bytes).for_each(|(lane, bytes)| *lane = u8x16::new(*bytes));
+        lanes.iter_mut().zip(bytes).for_each(|(lane, bytes)| *lane = u8x16::from(*bytes));
         Self(lanes)
     }
 
