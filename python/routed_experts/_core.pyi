@@ -209,8 +209,8 @@ class _Findings(TypedDict):
 @type_check_only
 class _Overlap(TypedDict):
     changed: int
-    only_in_b: list[list[int]]
-    other_in_b: list[list[int]]
+    only_in_b: list[tuple[int, int]]
+    other_in_b: list[tuple[int, int]]
 
 @type_check_only
 class _Differences(TypedDict):

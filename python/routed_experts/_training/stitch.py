@@ -55,7 +55,7 @@ def _overlay(held: RowChain, turn: RoutedExperts, options: _core.Options, turn_w
 
 
 def _patched(
-    segment: RoutedExperts, turn: RoutedExperts, winners: list[list[int]], options: _core.Options
+    segment: RoutedExperts, turn: RoutedExperts, winners: list[tuple[int, int]], options: _core.Options
 ) -> list[RoutedExperts]:
     """`segment`, in one or two parts, with the turn's rows in the ranges of positions `winners`."""
     parts, position = [], segment.start

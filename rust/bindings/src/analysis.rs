@@ -1,26 +1,26 @@
 //! Checks and comparisons.
-//!
-//! Results are built with the constructors in `objects`, because PyO3's own panic when memory runs out.
 
 use std::ops::Range;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyString};
+use pyo3::types::{PyDict, PyList};
 use routed_experts_core::analysis::compare::Comparison;
 use routed_experts_core::analysis::{self, stats};
 
-use crate::args::{self, Any, Options};
+use crate::args::{self, Options};
+use crate::detach_if_large;
 use crate::errors::Result;
 use crate::export::OwnedBytes;
+use crate::fallible::{IntoObject, dict_of, list_of};
+use crate::objects::{self, Any};
 use crate::source::Source;
-use crate::{detach_if_large, objects};
 
 /// Checks the ids, filler included, and gives the smallest range that holds them and 0.
 #[pyfunction]
 pub fn check_ids<'py>(py: Python<'py>, source: &Source, options: &Options) -> Result<Bound<'py, PyList>> {
     let (source, layout) = (&source.0, options.0.layout.as_ref());
     let (low, high) = detach_if_large(py, source.size(), || stats::id_range(source, source.shape.rows(), layout))?;
-    Ok(list_of(py, [low, high].map(|id| objects::int(py, id.into())))?)
+    Ok(list_of(py, [low, high].map(i64::from))?)
 }
 
 /// Gives `coverage`, and `problems` as a table of int64.
@@ -46,10 +46,10 @@ pub fn expert_load(source: &Source, layout: &Any<'_>, wanted: Option<&[u8]>) -> 
 #[pyfunction]
 pub fn compare<'py>(py: Python<'py>, a: &Source, b: &Source, options: &Options) -> Result<Bound<'py, PyDict>> {
     let found = compared(py, a, b, options, None)?;
-    let pair = |range: &Range<usize>| Ok(counts(py, [range.start, range.end])?.into_any());
-    let pairs = |ranges: &[Range<usize>]| list_of(py, ranges.iter().map(pair)).map(Bound::into_any);
+    let pairs =
+        |ranges: &[Range<usize>]| list_of(py, ranges.iter().map(|range| (range.start, range.end))).map(Bound::into_any);
     let fields = [
-        ("changed", count(py, found.changed)?),
+        ("changed", objects::count(py, found.changed)?),
         ("only_in_b", pairs(&found.only_in_b)?),
         ("other_in_b", pairs(&found.other_in_b)?),
     ];
@@ -67,12 +67,12 @@ pub fn diff<'py>(
 ) -> Result<Bound<'py, PyDict>> {
     let found = compared(py, a, b, options, wanted)?;
     let fields = [
-        ("compared", count(py, found.compared)?),
-        ("changed", count(py, found.changed)?),
-        ("first_changed", found.first_changed.map_or_else(|| Ok(py.None().into_bound(py)), |first| count(py, first))?),
-        ("changed_per_layer", counts(py, found.changed_per_layer)?.into_any()),
-        ("replaced", count(py, found.replaced)?),
-        ("routers", count(py, found.routers)?),
+        ("compared", objects::count(py, found.compared)?),
+        ("changed", objects::count(py, found.changed)?),
+        ("first_changed", found.first_changed.into_object(py)?),
+        ("changed_per_layer", list_of(py, found.changed_per_layer)?.into_any()),
+        ("replaced", objects::count(py, found.replaced)?),
+        ("routers", objects::count(py, found.routers)?),
     ];
     Ok(dict_of(py, fields)?)
 }
@@ -80,26 +80,4 @@ pub fn diff<'py>(
 fn compared(py: Python<'_>, a: &Source, b: &Source, options: &Options, wanted: Option<&[u8]>) -> Result<Comparison> {
     let (bytes, layout) = (a.0.size().min(b.0.size()), options.0.layout.as_ref());
     Ok(detach_if_large(py, bytes, || analysis::compare::compare(&a.0, &b.0, layout, wanted))?)
-}
-
-pub fn count(py: Python<'_>, value: usize) -> PyResult<Any<'_>> {
-    objects::int(py, value as i64)
-}
-
-pub fn counts(py: Python<'_>, values: impl IntoIterator<Item = usize>) -> PyResult<Bound<'_, PyList>> {
-    list_of(py, values.into_iter().map(|value| count(py, value)))
-}
-
-fn list_of<'py>(py: Python<'py>, items: impl IntoIterator<Item = PyResult<Any<'py>>>) -> PyResult<Bound<'py, PyList>> {
-    let list = objects::list(py)?;
-    items.into_iter().try_for_each(|item| list.append(item?))?;
-    Ok(list)
-}
-
-fn dict_of<'py, const N: usize>(py: Python<'py>, fields: [(&str, Any<'py>); N]) -> PyResult<Bound<'py, PyDict>> {
-    let dict = objects::dict(py)?;
-    for (name, value) in fields {
-        dict.set_item(PyString::from_bytes(py, name.as_bytes())?, value)?;
-    }
-    Ok(dict)
 }

@@ -7,9 +7,8 @@ use pyo3::types::{PyBytes, PyInt, PyList};
 use routed_experts_core::Error;
 use routed_experts_core::wire::json;
 
-use crate::args::Any;
 use crate::errors::Result;
-use crate::objects;
+use crate::objects::{self, Any};
 
 /// A list of ids from 0 to 2^31 - 1.
 #[pyclass(frozen, module = "routed_experts._core")]

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString, PyTuple};
+use pyo3::types::{PyList, PyTuple};
 use routed_experts_core::batch::{self, BatchOptions, Order, Rank, Sample, Sharding, Side, Split, Tail, Total};
 use routed_experts_core::{self as core, Error, Filler, fail};
 
-use crate::analysis::{count, counts};
-use crate::args::{self, Any};
+use crate::args;
 use crate::errors::Result;
 use crate::export::{OwnedBytes, Rows};
+use crate::fallible::{Fallible, list_of};
 use crate::foreign::{Buffer, borrow};
+use crate::objects::Any;
 use crate::source::Source;
 use crate::{detach_if_large, reserve};
 
@@ -68,12 +69,12 @@ impl Geometry {
         Ok(Self(geometry.into()))
     }
 
-    fn rows<'py>(&self, py: Python<'py>) -> PyResult<Any<'py>> {
-        count(py, self.0.rows())
+    fn rows(&self) -> Fallible<usize> {
+        Fallible(self.0.rows())
     }
 
     fn offsets<'py>(&self, py: Python<'py>, align: usize) -> PyResult<List<'py>> {
-        counts(py, self.0.offsets(align))
+        list_of(py, self.0.offsets(align))
     }
 
     /// The sample and the position of each row: int32, `[2, rows]`.
@@ -130,12 +131,12 @@ impl BatchPlan {
         Ok(Self(batch::BatchPlan::new(geometry.0.clone(), samples, options)?))
     }
 
-    fn layers<'py>(&self, py: Python<'py>) -> PyResult<Any<'py>> {
-        count(py, self.0.layers())
+    fn layers(&self) -> Fallible<usize> {
+        Fallible(self.0.layers())
     }
 
-    fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyString>> {
-        PyString::from_bytes(py, self.0.dtype().name().as_bytes())
+    fn dtype(&self) -> Fallible<&'static str> {
+        Fallible(self.0.dtype().name())
     }
 
     fn allocate(&self) -> Result<OwnedBytes> {

@@ -8,21 +8,23 @@ use routed_experts_core::decode::align::{self, Tokens};
 use routed_experts_core::decode::length_checks::{self, Claims, Stated};
 use routed_experts_core::{Error, Plan, Routing, assemble, encode as encoding};
 
-use crate::args::{Any, Options, count};
+use crate::args::{Options, count};
 use crate::batch::read_list;
 use crate::detach_if_large;
 use crate::errors::Result;
 use crate::export::OwnedBytes;
+use crate::fallible::Fallible;
+use crate::objects::{self, Any};
 use crate::source::Source;
 
 type Dims = (usize, usize, usize);
 /// The arguments of `Rows`.
-type Decoded = (OwnedBytes, Dims, &'static str, usize, usize);
+type Decoded<'py> = Fallible<(Bound<'py, OwnedBytes>, Dims, &'static str, usize, usize)>;
 
-fn run(py: Python<'_>, plan: &Plan<'_>, options: &Options) -> Result<Decoded> {
+fn run<'py>(py: Python<'py>, plan: &Plan<'_>, options: &Options) -> Result<Decoded<'py>> {
     let Routing { storage, shape, dtype, start, padding } =
         detach_if_large(py, plan.size(), || assemble(plan, &options.0))?;
-    Ok((OwnedBytes::read_only(storage), shape.dims(), dtype.name(), start, padding))
+    Ok(Fallible((Bound::new(py, OwnedBytes::read_only(storage))?, shape.dims(), dtype.name(), start, padding)))
 }
 
 /// The caller's `(prompt_len, completion_len, start)`.
@@ -58,7 +60,7 @@ fn inner(source: Option<&Source>) -> Option<&routed_experts_core::Source> {
 }
 
 #[pyfunction]
-pub fn decode(py: Python<'_>, source: &Source, options: &Options) -> Result<Decoded> {
+pub fn decode<'py>(py: Python<'py>, source: &Source, options: &Options) -> Result<Decoded<'py>> {
     run(py, &Plan::as_sent(&source.0, &options.0), options)
 }
 
@@ -69,7 +71,7 @@ pub fn compose<'py>(
     completion: Option<&Source>,
     lengths: (Any<'py>, Any<'py>, Option<Any<'py>>),
     options: &Options,
-) -> Result<Decoded> {
+) -> Result<Decoded<'py>> {
     run(py, &length_checks::plan_parts(inner(prompt), inner(completion), tokens(&lengths)?, &options.0)?, options)
 }
 
@@ -81,7 +83,7 @@ pub fn decode_choice<'py>(
     stated: StatedTuple<'py>,
     claims: ClaimsTuple<'py>,
     options: &Options,
-) -> Result<Decoded> {
+) -> Result<Decoded<'py>> {
     let (stated, claims) = (self::stated(stated)?, self::claims(&claims)?);
     run(py, &length_checks::plan_choice(inner(prompt), inner(payload), stated, claims, &options.0)?, options)
 }
@@ -99,26 +101,30 @@ pub fn match_logprobs<'py>(
     completion: &[u8],
     lengths: (Option<Any<'py>>, Option<Any<'py>>),
     index: i64,
-) -> Result<usize> {
+) -> Result<Fallible<usize>> {
     fn numbers<T: bytemuck::Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
         // CPython aligns the contents of `bytes`, but does not promise to.
         bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
     }
     let (prompt_len, completion_len) = lengths;
     let stated = stated((index, prompt_len, completion_len, false, false, None))?;
-    Ok(length_checks::match_logprobs(&numbers(values), &numbers(named), &numbers(completion), stated)?)
+    Ok(Fallible(length_checks::match_logprobs(&numbers(values), &numbers(named), &numbers(completion), stated)?))
 }
 
 #[pyfunction]
-pub fn hold(py: Python<'_>, parts: Vec<PyRef<'_, Source>>, options: &Options) -> Result<Vec<Source>> {
+pub fn hold<'py>(py: Python<'py>, parts: Vec<PyRef<'_, Source>>, options: &Options) -> Result<Bound<'py, PyList>> {
     let parts: Vec<_> = parts.iter().map(|part| &part.0).collect();
     let size = parts.iter().map(|part| part.size()).sum();
     let held = detach_if_large(py, size, || routed_experts_core::decode::hold::hold(&parts, &options.0))?;
-    Ok(held.into_iter().map(Source).collect())
+    let list = objects::list(py)?;
+    for source in held {
+        list.append(Source::new(source)?)?;
+    }
+    Ok(list)
 }
 
 #[pyfunction]
-pub fn join(parts: &Bound<'_, PyList>, num_tokens: &Any<'_>, options: &Options) -> Result<Decoded> {
+pub fn join<'py>(parts: &Bound<'_, PyList>, num_tokens: &Any<'py>, options: &Options) -> Result<Decoded<'py>> {
     let sources = read_list(parts, |_, part| Ok(part.cast::<Source>().map_err(PyErr::from)?.clone().unbind()))?;
     let mut parts = Vec::new();
     parts.try_reserve_exact(sources.len()).map_err(Error::from)?;
@@ -132,8 +138,8 @@ pub fn encode<'py>(
     source: &Source,
     form: &str,
     options: &Options,
-) -> Result<(Bound<'py, PyString>, Dims, &'static str)> {
+) -> Result<Fallible<(Bound<'py, PyString>, Dims, &'static str)>> {
     let (form, layout) = (encoding::parse_form(form)?, options.0.layout.as_ref());
     let encoded = detach_if_large(py, source.0.size(), || encoding::encode(&source.0, form, layout))?;
-    Ok((PyString::from_bytes(py, encoded.text.bytes())?, encoded.shape.dims(), encoded.id_type.name()))
+    Ok(Fallible((PyString::from_bytes(py, encoded.text.bytes())?, encoded.shape.dims(), encoded.id_type.name())))
 }

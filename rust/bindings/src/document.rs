@@ -9,21 +9,21 @@ use routed_experts_core::decode::push;
 use routed_experts_core::wire::json::{self, BodyText, Detail};
 use routed_experts_core::{Memory, error};
 
-use crate::args::{Any, Options};
+use crate::args::Options;
+use crate::detach_if_large;
 use crate::errors::Result;
 use crate::export::OwnedBytes;
+use crate::fallible::Fallible;
 use crate::foreign::borrow;
 use crate::json::{RoutingText, build};
+use crate::objects::{self, Any};
 use crate::text::Text;
-use crate::{detach_if_large, objects};
 
 #[pyclass(module = "routed_experts._core")]
 pub struct Document {
     /// If it came in pieces, each routing text in it is only a number, which `arrived` knows.
     #[pyo3(get)]
     json: Py<PyBytes>,
-    /// The name of a server-sent event, which may be empty. `None` for a body.
-    #[pyo3(get)]
     event: Option<String>,
     arrived: Option<push::Document>,
     /// From the last parse: where routing lies in `json`, and the texts whose end was guessed.
@@ -44,6 +44,12 @@ impl Document {
     #[new]
     fn new(json: Py<PyBytes>) -> Self {
         Self { json, event: None, arrived: None, routing: Vec::new(), guesses: Vec::new() }
+    }
+
+    /// The name of a server-sent event, which may be empty. `None` for a body.
+    #[getter]
+    fn event(&self) -> Fallible<Option<&str>> {
+        Fallible(self.event.as_deref())
     }
 
     /// The fields that a reply is searched for. With `guess`, nothing that comes of them may be used until

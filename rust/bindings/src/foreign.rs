@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyMemoryError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyBytes, PyMemoryView, PyString};
 use routed_experts_core::{Memory, error, fail};
 
-use crate::args::{Any, type_name};
+use crate::args::type_name;
 use crate::errors::Result;
+use crate::fallible::attribute;
+use crate::objects::Any;
 use crate::text::Text;
 
 /// Borrows the bytes of a `str` or of a contiguous buffer.
@@ -60,7 +61,7 @@ impl Buffer {
         };
         // A read-only flag proves nothing: the view may wrap memory that another thread can write.
         let owner = match object.cast_exact::<PyMemoryView>() {
-            Ok(view) => view.getattr(intern!(object.py(), "obj"))?,
+            Ok(view) => attribute(view, "obj")?,
             Err(_) => object.clone(),
         };
         Ok(Self { export, is_stable: owner.is_exact_instance_of::<PyBytes>() })

@@ -3,17 +3,17 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyInt, PyMemoryView, PySlice, PyString};
+use pyo3::types::{PyBool, PyBytes, PyInt, PyMemoryView, PySlice};
 use routed_experts_core::error;
 use routed_experts_core::wire::json::{self, Detail, Fault, Node, Parsed};
 
-use crate::args::Any;
 use crate::arrays::{Logprobs, TokenIds};
+use crate::detach_if_large;
 use crate::errors::Result;
+use crate::fallible::{call, call_method};
+use crate::objects::{self, Any};
 use crate::source::Source;
-use crate::{detach_if_large, objects};
 
 /// Any JSON, with its routing text as memoryviews.
 #[pyfunction]
@@ -24,7 +24,7 @@ pub fn loads<'py>(body: &Bound<'py, PyBytes>) -> Result<Any<'py>> {
         Ok(match text {
             RoutingText::InBody { range, .. } => {
                 // `PySlice::new` leaks its integers in PyO3 0.30.
-                let slice = py.get_type::<PySlice>().call1((range.start, range.end))?;
+                let slice = call(&py.get_type::<PySlice>(), (range.start, range.end))?;
                 PyMemoryView::from(body)?.get_item(slice)?
             }
             RoutingText::Unescaped(text) => PyMemoryView::from(objects::bytes(py, &text)?.as_any())?.into_any(),
@@ -63,7 +63,7 @@ impl<'py> Builder<'_, 'py> {
             Node::Null => py.None().into_bound(py),
             Node::Bool(flag) => PyBool::new(py, flag).to_owned().into_any(),
             Node::Int(int) => objects::int(py, int)?,
-            Node::BigInt(digits) => (py.get_type::<PyInt>().call1((self.string(digits.clone())?,)))
+            Node::BigInt(digits) => call(&py.get_type::<PyInt>(), (self.string(digits.clone())?,))
                 .map_err(|_| error!(Limit, "the body holds an integer of {} digits", digits.len()))?,
             Node::Float(float) => objects::float(py, float)?,
             Node::Str(contents) => self.string(contents)?,
@@ -109,7 +109,7 @@ impl<'py> Builder<'_, 'py> {
 
     fn string(&self, contents: Range<usize>) -> Result<Any<'py>> {
         match json::unescape(self.body.as_bytes(), contents.clone()) {
-            Ok(text) => Ok(PyString::from_bytes(self.body.py(), text.as_bytes())?.into_any()),
+            Ok(text) => Ok(objects::string(self.body.py(), &text)?.into_any()),
             Err(fault) => self.string_with_surrogates(contents, fault),
         }
     }
@@ -120,7 +120,7 @@ impl<'py> Builder<'_, 'py> {
             Ok(text) => Ok(text.into_bytes()),
             Err(fault) => {
                 let text = self.string_with_surrogates(contents, fault)?;
-                Ok(text.call_method1(intern!(py, "encode"), ("utf-8", "surrogatepass"))?.extract()?)
+                Ok(call_method(&text, "encode", ("utf-8", "surrogatepass"))?.extract()?)
             }
         }
     }
@@ -130,9 +130,10 @@ impl<'py> Builder<'_, 'py> {
     fn string_with_surrogates(&self, contents: Range<usize>, fault: Fault) -> Result<Any<'py>> {
         let py = self.body.py();
         let quoted = objects::bytes(py, &self.body.as_bytes()[contents.start..=contents.end])?;
-        match (&fault, quoted.call_method1("decode", ("utf-8", "surrogatepass"))) {
+        match (&fault, call_method(&quoted, "decode", ("utf-8", "surrogatepass"))) {
             (Fault::NotUnicode { .. }, Ok(text)) => {
-                Ok(py.import("_json")?.call_method1("scanstring", (text, 0))?.get_item(0)?)
+                let scanner = py.import(objects::string(py, "_json")?)?;
+                Ok(call_method(&scanner, "scanstring", (text, 0_usize))?.get_item(0)?)
             }
             _ => Err(fault.into_error(|offset| offset).into()),
         }

@@ -9,6 +9,7 @@ mod document;
 mod errors;
 #[allow(unsafe_code)]
 mod export;
+mod fallible;
 #[allow(unsafe_code)]
 mod foreign;
 mod json;
@@ -31,10 +32,12 @@ fn detach_if_large<T: Ungil>(py: Python<'_>, bytes: usize, work: impl Ungil + Fn
 // No test runs on a free-threaded Python, so the module does not claim to be safe there.
 #[pymodule(gil_used = true)]
 mod _core {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::analysis::{check, check_ids, compare, diff, expert_load};
     #[pymodule_export]
-    use crate::args::{Layout, Options, count};
+    use crate::args::{Layout, Options, checked_count};
     #[pymodule_export]
     use crate::arrays::{Logprobs, TokenIds, plain_token_ids};
     #[pymodule_export]
@@ -58,4 +61,11 @@ mod _core {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// PyO3 would make this class when it meets its first error, and aborts if that error is a lack of memory.
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.py().get_type::<pyo3::panic::PanicException>();
+        Ok(())
+    }
 }

@@ -5,11 +5,12 @@ use pyo3::types::{PyBytes, PyList};
 use routed_experts_core::decode::push::{self, Item};
 use routed_experts_core::{self as core, Memory, error};
 
-use crate::args::{Any, Options};
+use crate::args::Options;
+use crate::detach_if_large;
 use crate::document::Document;
 use crate::errors::Result;
 use crate::foreign::Buffer;
-use crate::{detach_if_large, objects};
+use crate::objects::{self, Any};
 
 /// A buffer that could change is copied this much at a time, which stays in cache.
 const COPIED: usize = 64 << 10;

@@ -8,10 +8,12 @@ use routed_experts_core::wire::json::Place;
 use routed_experts_core::wire::{self, Envelope, ListRows};
 use routed_experts_core::{self as core, error, fail};
 
-use crate::args::{Any, Options, integer, stated_count, type_name};
+use crate::args::{Options, integer, stated_count, type_name};
 use crate::errors::Result;
 use crate::export::Rows;
+use crate::fallible::Fallible;
 use crate::foreign::borrow;
+use crate::objects::Any;
 use crate::reserve;
 
 /// A recognised payload, not yet decoded.
@@ -108,33 +110,33 @@ impl Source {
     }
 
     #[getter]
-    fn field(&self) -> &str {
-        &self.0.field
+    fn field(&self) -> Fallible<&str> {
+        Fallible(&self.0.field)
     }
 
     #[getter]
-    fn form(&self) -> &'static str {
-        self.0.form.name()
+    fn form(&self) -> Fallible<&'static str> {
+        Fallible(self.0.form.name())
     }
 
     #[getter]
-    fn shape(&self) -> (usize, usize, usize) {
-        self.0.shape.dims()
+    fn shape(&self) -> Fallible<(usize, usize, usize)> {
+        Fallible(self.0.shape.dims())
     }
 
     #[getter]
-    fn start(&self) -> usize {
-        self.0.origin()
+    fn start(&self) -> Fallible<usize> {
+        Fallible(self.0.origin())
     }
 
     #[getter]
-    fn padding(&self) -> usize {
-        self.0.padding
+    fn padding(&self) -> Fallible<usize> {
+        Fallible(self.0.padding)
     }
 
     #[getter]
-    fn wire_dtype(&self) -> &'static str {
-        self.0.id_type.name()
+    fn wire_dtype(&self) -> Fallible<&'static str> {
+        Fallible(self.0.id_type.name())
     }
 }
 
