@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 
 from .. import _core
+from .errors import RoutingError
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from .layout import MoeLayout
 
 Pad: TypeAlias = Literal["zeros", "repeat", "missing", "balanced"]
+OnMissing: TypeAlias = Literal["raise", "fill"]
 
 DEFAULTS = _core.Options()
 
@@ -19,9 +21,16 @@ DEFAULTS = _core.Options()
 class Options(TypedDict, total=False):
     max_seq_len: int | None
     pad: Pad | None
-    on_missing: Literal["raise", "fill"]
+    on_missing: OnMissing
     allow_surplus: bool
     layout: MoeLayout | None
     dtype: DTypeLike
     threads: int | None
     max_bytes: int
+
+
+def fills_missing(on_missing: OnMissing) -> bool:
+    """Checks the option, for a function that makes no `_core.Options` of it."""
+    if on_missing not in ("raise", "fill"):
+        raise RoutingError(f"on_missing must be 'raise' or 'fill', got {on_missing!r}", field="on_missing")
+    return on_missing == "fill"

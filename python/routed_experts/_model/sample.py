@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import FrozenInstanceError
 from itertools import pairwise
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from .. import _core
 from .arrays import host_array
 from .errors import AlignmentError, FormatError, RoutingError
+from .options import OnMissing, fills_missing
 from .parts import Parts, are_shareable, cut, end_of, for_pickle, joined, shareable
 from .payload import array_source
 from .routing import RoutedExperts, check_pickle_version, storing_as, wrap
@@ -74,12 +75,11 @@ class Sample:
         generated: ArrayLike | None = None,
         logprobs: ArrayLike | None = None,
         extra: Mapping[str, Any] | None = None,
-        on_missing: Literal["raise", "fill"] = "raise",
+        on_missing: OnMissing = "raise",
     ) -> None:
-        if on_missing not in ("raise", "fill"):
-            raise RoutingError(f"on_missing must be 'raise' or 'fill', got {on_missing!r}", field="on_missing")
+        fill_missing = fills_missing(on_missing)
         ids = frozen_token_ids(host_array(token_ids, "token_ids"))
-        parts = () if routing is None else (_read_routing(routing, len(ids), on_missing == "fill"),)
+        parts = () if routing is None else (_read_routing(routing, len(ids), fill_missing),)
         mask, values = read_token_values(generated, logprobs, len(ids))
         vars(self).update(token_ids=ids, routing_parts=parts, _generated=mask, _logprobs=values)
         if extra is not None:
@@ -199,7 +199,7 @@ class Sample:
         Sample.__init__(self, ids, None, generated=generated, logprobs=logprobs, extra=extra)
         if parts:
             _check_consecutive(parts)
-            check_ends_together(parts[-1], len(ids))
+            _check_ends_together(parts[-1], len(ids))
         vars(self)["routing_parts"] = tuple(map(shareable, parts) if is_shared else parts)
 
 
@@ -247,7 +247,7 @@ def _read_routing(routing: RoutedExperts | ArrayLike, tokens: int, fill_missing:
         ids = np.full((tokens - 1 - routing.start, *routing.shape[1:]), -1, np.int16)
         ids[:real] = np.asarray(routing)[:real]
         routing = RoutedExperts.from_numpy(ids, start=routing.start)
-    check_ends_together(routing, tokens)
+    _check_ends_together(routing, tokens)
     return routing
 
 
@@ -264,7 +264,7 @@ def _check_consecutive(parts: Parts) -> None:
             raise FormatError(f"routing: the pickle is damaged: {following} cannot follow {part}", field="routing")
 
 
-def check_ends_together(routing: RoutedExperts, tokens: int) -> None:
+def _check_ends_together(routing: RoutedExperts, tokens: int) -> None:
     end = end_of(routing)
     if routing.padding > 1 or (routing.padding and end != tokens):
         raise AlignmentError(

@@ -11,9 +11,9 @@ from .. import _core
 from .._model.arrays import bool_array
 from .._model.errors import AlignmentError, RoutingError
 from .._model.layout import MoeLayout
-from .._model.options import Pad
+from .._model.options import OnMissing, Pad
 from .batch import Batch
-from .plan import Inputs, OnMissing, Plan, Samples, check_writable
+from .plan import Inputs, Plan, Samples, check_writable
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from .. import _core
 from .._model.arrays import plain_list
 from .._model.errors import AlignmentError, RoutingError
 from .._model.layout import MoeLayout
-from .._model.options import Pad
+from .._model.options import OnMissing, Pad, fills_missing
 from .._model.payload import Payload, to_source
 from .._model.sample import Sample
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
 Samples: TypeAlias = "Iterable[Sample | Payload | None]"
-OnMissing: TypeAlias = Literal["raise", "fill"]
 
 
 class Inputs:
@@ -73,8 +72,7 @@ class Plan:
         dtype: DTypeLike,
         by_layer: bool = False,
     ) -> None:
-        if on_missing not in ("raise", "fill"):
-            raise RoutingError(f"on_missing must be 'raise' or 'fill', got {on_missing!r}", field="on_missing")
+        fill_missing = fills_missing(on_missing)
         chosen = None if layers is None else plain_list(layers)
         self._inputs, self._geometry = inputs, geometry
         self._plan = _core.BatchPlan(
@@ -85,7 +83,7 @@ class Plan:
             layers=chosen,
             by_layer=by_layer,
             pad=pad,
-            fill_missing=on_missing == "fill",
+            fill_missing=fill_missing,
             dtype=dtype,
         )
         self.chosen_layers = None if chosen is None else tuple(map(operator.index, chosen))

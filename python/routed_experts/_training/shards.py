@@ -11,8 +11,8 @@ import numpy as np
 
 from .._model.errors import RoutingError
 from .._model.layout import MoeLayout
-from .._model.options import Pad
-from .plan import Inputs, OnMissing, Plan, Samples, check_writable
+from .._model.options import OnMissing, Pad
+from .plan import Inputs, Plan, Samples, check_writable
 from .sharding import Sharding, geometry_of
 from .verify import check_same_tokens, known_tokens, read_input_ids, wrong_shape
 
