@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import _core
 from .._model.errors import AlignmentError, FormatError, LimitError, MissingRoutingError, RoutingError
+from .._model.parts import cut
 from .._model.payload import Payload, to_source
 from .._model.routing import RoutedExperts, wrap
 from .._model.sample import Sample, adopt
@@ -72,7 +73,7 @@ def sample_of(
         tokens, prompt_len = tokens[:end], min(prompt_len, end)
         logprobs = None if logprobs is None else logprobs[: end - prompt_len]
         if routing is not None and routing.start > end:  # the window ends before the first row
-            routing = RoutedExperts(shape=routing.shape, data=b"", dtype=routing.dtype, start=end)
+            (routing,) = cut((routing,), end)
     return adopt(tokens, routing, prompt_len, logprobs)
 
 

@@ -26,7 +26,7 @@ def join_logprobs(pieces: tuple[Found, ...], completion: bytes) -> tuple[bytes, 
     named: list[bytes] = []
     done = 0
     for field, piece in pieces:
-        entries = piece if type(piece) is Logprobs else _entries(piece)
+        entries = _entries(piece)
         if entries is None:
             continue
         if type(entries) is Logprobs:

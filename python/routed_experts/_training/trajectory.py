@@ -206,16 +206,16 @@ class Trajectory:
         if not self._tokens and self._columns is None:
             raise MissingRoutingError("the trajectory is empty: add a Sample first")
         merged = self._merged(options)
-        _core.Options(**merged)
+        checked = _core.Options(**merged)
         ids, parts = self.token_ids, Parts()
         if self._columns is not None or options.get("on_missing") == "fill":
-            parts = self._parts(len(ids), merged)
+            parts = self._parts(len(ids), merged, checked)
         sample = self._values.applied_to(adopt(ids, None)._replace(routing_parts=parts))
         return sample[: options.get("max_seq_len")]
 
-    def _parts(self, tokens: int, options: Options) -> Parts:
+    def _parts(self, tokens: int, options: Options, checked: _core.Options) -> Parts:
         """The rows held, as they are if the options allow it, and then the missing rows and the filler."""
-        segments, checked = self._rows.segments(), _core.Options(**options)
+        segments = self._rows.segments()
         is_short = tokens > len(self) + 1 and options.get("on_missing") != "fill"
         if not segments or is_short or checked.dtype != self._options.dtype or "max_bytes" in options:
             return (self.finish(tokens, **options),)

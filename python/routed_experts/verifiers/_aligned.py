@@ -34,11 +34,9 @@ class Aligned(Mapping[str, Any]):
     def _reusing_text(self, sent: RawRouting) -> dict[str, Any] | None:
         routing = self.routing
         shape = [len(routing) - routing.padding, *routing.shape[1:]]
+        wanted = shape[0], self.dtype
         match sent:
-            case RawRouting(None, {"data": text, "shape": [rows, *_]}) if (rows, sent.wire_dtype()) == (
-                shape[0],
-                self.dtype,
-            ):
+            case RawRouting(None, {"data": text, "shape": [rows, *_]}) if (rows, sent.wire_dtype()) == wanted:
                 return {"data": as_view(text), "shape": shape, "start": routing.start, "dtype": self.dtype}
         return None
 
