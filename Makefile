@@ -88,10 +88,11 @@ bench-verifiers: wheel
 bench-replay: wheel
 	benches/replay/run.sh dist/*.whl
 	benches/megatron/run.sh dist/*.whl
-	benches/trl/run.sh dist/*.whl
+	PYTHONPATH=examples $(INTEGRATION)/trl/python.sh dist/*.whl benches/trl/step_cost.py
 
 trl-example: wheel
-	$(INTEGRATION)/trl/example.sh dist/*.whl
+	mkdir -p build
+	$(INTEGRATION)/trl/python.sh dist/*.whl examples/trl_grpo.py build/trl-gap.png
 
 # Downloads a model of 1.3 billion parameters.
 replay: wheel
