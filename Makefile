@@ -57,7 +57,7 @@ test-trainers: wheel
 
 test-data-tools: wheel
 	$(INTEGRATION)/ray/run.sh dist/*.whl
-	$(INTEGRATION)/files/run.sh dist/*.whl $(SUITE)
+	$(INTEGRATION)/parquet/run.sh dist/*.whl $(SUITE)
 
 test-arm: .venv/tools
 	$(INTEGRATION)/platforms/arm.sh

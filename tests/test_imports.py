@@ -1,4 +1,4 @@
-"""Imports go one way, and the front ends use only what a user can."""
+"""Imports go one way: a folder imports only from the levels above its own."""
 
 import ast
 import graphlib
@@ -7,13 +7,29 @@ import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
 import routed_experts
 
 PACKAGE = Path(routed_experts.__file__).parent
-LAYERS = ["_core", "_model", "_replies", "_training", "_files"]
-FRONT_ENDS = ["verifiers", "_replay", "torch", "megatron", "trl", "_cli"]
-# These know nothing of routing, and a front end may share them.
-PLUMBING = ("routed_experts._model.text.", "routed_experts._files.atomic.")
+# Folders on one level do not import each other.
+LEVELS = [
+    {"_core"},
+    {"_values"},
+    {"_payloads"},
+    {"_replies"},
+    {"_turns", "_batches", "_parquet"},
+    {"_checks"},
+    {""},  # the package's root, which gathers the public names
+    {"_replay"},
+    {"torch", "megatron", "verifiers"},
+    {"trl", "verl"},
+    {"_cli"},
+    {"__main__"},
+]
+LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names}
+# `Sample.from_row` is public, and only forwards to the reader of rows when it is called.
+FORWARDED = ("routed_experts._values.sample", "routed_experts._parquet.row")
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -21,35 +37,32 @@ MODULES = {
 
 
 def imported_by(module):
-    """Dotted names within the package: a module where one is named, and else the name taken from one."""
+    """The modules of the package that `module` imports, anywhere in its source."""
     package = module if MODULES[module].name == "__init__.py" else module.rpartition(".")[0]
+    names = []
     for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
             base = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{base}.{alias.name}" for alias in node.names if base.startswith("routed_experts"))
+            for name in (f"{base}.{alias.name}" for alias in node.names):
+                names.append(name if name in MODULES or name == "routed_experts._core" else base)
+    return {name for name in names if name.split(".")[0] == "routed_experts" and (module, name) != FORWARDED}
 
 
-def folder(name):
-    return f"{name}.".split(".")[1]
+def folder(module):
+    return f"{module}.".split(".")[1]
 
 
 def test_there_is_no_circle():
-    def module_of(name):
-        return name if name in MODULES or folder(name) == "_core" else name.rpartition(".")[0]
-
-    order = graphlib.TopologicalSorter({module: set(map(module_of, imported_by(module))) for module in MODULES})
+    order = graphlib.TopologicalSorter({module: imported_by(module) for module in MODULES})
     assert set(order.static_order()) >= MODULES.keys()
 
 
-def test_each_folder_imports_only_what_it_may():
-    public = {*routed_experts.__all__, "__version__"}
-    for module in MODULES:
-        own, used = folder(module), set(map(folder, imported_by(module)))
-        if own in LAYERS:
-            assert used <= set(LAYERS[: LAYERS.index(own) + 1]), module
-        elif own in FRONT_ENDS:
-            used = {folder(name) for name in imported_by(module) if not name.startswith(PLUMBING)}
-            assert used <= {*public, own, "verifiers", "_replay", "torch"}, module
+@pytest.mark.parametrize("own", sorted(set(map(folder, MODULES))))
+def test_a_folder_imports_only_from_those_above_it(own):
+    imports = [(module, used) for module in MODULES if folder(module) == own for used in imported_by(module)]
+    assert not [pair for pair in imports if folder(pair[1]) != own and LEVEL_OF[folder(pair[1])] >= LEVEL_OF[own]]
 
 
 def test_importing_loads_no_extra():

@@ -5,8 +5,21 @@
 """
 
 from . import _core
-from ._files import load, save
-from ._model.errors import (
+from ._batches.batch import Batch
+from ._batches.packing import pack, stack
+from ._batches.sharding import Sharding
+from ._batches.shards import Shard, shard
+from ._checks.checks import Problem, Report, check, expert_load
+from ._checks.differences import Diff, diff
+from ._parquet.reading import load
+from ._parquet.writing import save
+from ._payloads.api import compose_split_routed_experts, decode, encode, slice_routed_experts
+from ._replies.api import Reader, aread, find_payloads, from_response, from_stream, read
+from ._replies.body import loads
+from ._replies.reply import Reply
+from ._turns.prefixes import share_prefixes
+from ._turns.trajectory import Trajectory
+from ._values.errors import (
     AlignmentError,
     FormatError,
     InvalidRoutingError,
@@ -14,40 +27,10 @@ from ._model.errors import (
     MissingRoutingError,
     RoutingError,
 )
-from ._model.layout import MoeLayout
-from ._model.pool import release_memory
-from ._model.routing import RoutedExperts
-from ._model.sample import Sample
-from ._replies import (
-    Reader,
-    Reply,
-    aread,
-    compose_split_routed_experts,
-    decode,
-    encode,
-    find_payloads,
-    from_response,
-    from_stream,
-    loads,
-    read,
-    slice_routed_experts,
-)
-from ._training import (
-    Batch,
-    Diff,
-    Problem,
-    Report,
-    Shard,
-    Sharding,
-    Trajectory,
-    check,
-    diff,
-    expert_load,
-    pack,
-    shard,
-    share_prefixes,
-    stack,
-)
+from ._values.layout import MoeLayout
+from ._values.pool import release_memory
+from ._values.routing import RoutedExperts
+from ._values.sample import Sample
 
 __version__ = _core.VERSION
 

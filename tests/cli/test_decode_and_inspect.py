@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from routed_experts._cli import failure
-from routed_experts._model import errors
+from routed_experts._values import errors
 from wire import GRANITE, REPLIES, body, chat, expected, one_layer, rows, saved, vllm
 
 CHAT = "vllm_granite_chat.json"

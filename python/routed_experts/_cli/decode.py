@@ -8,7 +8,7 @@ from numpy.lib import format as npy
 from routed_experts import MoeLayout, RoutingError
 
 from .failure import FAILED, complain
-from .inputs import read_items
+from .inputs.files import read_items
 from .layout import layout_of
 from .output import refuse_if_input, reports_beside, writing
 from .reading import decode_item, decode_only, selected

@@ -10,7 +10,8 @@ from routed_experts import MoeLayout
 from .failure import FAILED, FAILURES, FOUND_PROBLEMS, complain, describe
 from .findings import Findings, examine, lenient
 from .heatmap import TotalLoad, draw_in_terminal
-from .inputs import Item, read_items
+from .inputs.files import read_items
+from .inputs.item import Item
 from .layout import layout_of
 from .output import refuse_if_input, reports_beside, writing
 from .plot import require_matplotlib, write_plot

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from routed_experts import RoutingError
-from routed_experts._files.atomic import atomic_write
+from routed_experts._parquet.atomic import atomic_write
 
 
 def refuse_if_input(path: Path, names: Iterable[str], config: Path | None) -> None:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from routed_experts import MoeLayout, Reply, RoutedExperts, RoutingError, Sample, loads, read
 
 from .failure import FAILURES, describe
-from .inputs import Chunks, Dump, Item, read_items
+from .inputs.files import read_items
+from .inputs.item import Chunks, Dump, Item
 from .stored import stored_routing
 
 

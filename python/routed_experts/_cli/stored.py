@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from routed_experts import AlignmentError, MissingRoutingError, MoeLayout, RoutedExperts, RoutingError, Sample, decode
 
-from .inputs import Dump
+from .inputs.item import Dump
 
 
 def stored_routing(content: Sample | Dump | NDArray[Any], args: Namespace, layout: MoeLayout | None) -> RoutedExperts:

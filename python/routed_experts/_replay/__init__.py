@@ -9,22 +9,3 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "replay needs torch: install routed-experts with its `torch` extra", name=error.name
     ) from error
-
-from .attachment import Attachment, UnsupportedModelError
-from .call import Call
-from .capture import Capture
-from .foreign import ForeignRoutingWarning
-from .replay import Replay
-from .rows import Arrange, Rows, narrow_type
-
-__all__ = [
-    "Arrange",
-    "Attachment",
-    "Call",
-    "Capture",
-    "ForeignRoutingWarning",
-    "Replay",
-    "Rows",
-    "UnsupportedModelError",
-    "narrow_type",
-]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import MoeLayout
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 # On a scale where chance is 0 and full agreement is 1. `make replay` measures both sides of it on a trained model.
 _LOWEST_AGREEMENT = 0.5

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import distributed
 
 from .. import MoeLayout
 from .foreign import foreign_routing_in
 from .rows import Rows, to_device
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _COUNTS = 8
 # Routers are counted together, until they have this many ids. Each operation has a fixed cost, which small passes feel.

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .. import AlignmentError, MoeLayout, Shard
 from .call import Call
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 # Checks a call against the routing of a `force` block, and gives its rows. None stands for a router called by itself.
 Arrange: TypeAlias = Callable[[Call | None], "Rows"]

@@ -6,25 +6,23 @@ import sys
 from collections.abc import AsyncIterable, Iterable
 from functools import partial
 from inspect import iscoroutinefunction
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
+
+from numpy.typing import DTypeLike
 
 from .. import _core
-from .._model.errors import RoutingError
-from .._model.options import DEFAULTS, Options
-from .._model.text import Utf8
+from .._payloads.sources import Payload
+from .._values.errors import RoutingError
+from .._values.layout import MoeLayout
+from .._values.options import DEFAULTS, Options
+from .._values.routing import RoutedExperts
 from . import decoding
 from .body import BODY_TYPES, JSON_OPENINGS, Body, add_event, as_json, parse, use_whole_body, whole_utf8
 from .envelope import is_chunk, is_reply_object
 from .find import find_choices, pick
 from .merge import Stream
 from .reply import Reply
-
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
-
-    from .._model.layout import MoeLayout
-    from .._model.payload import Payload
-    from .._model.routing import RoutedExperts
+from .text import Utf8
 
 # A piece of this size stays in cache.
 _PIECE = 256 << 10

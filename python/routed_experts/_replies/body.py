@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from .. import _core
-from .._model.errors import FormatError, RoutingError
-from .._model.text import Utf8
+from .._values.errors import FormatError, RoutingError
 from .envelope import is_reply_or_error
 from .merge import Stream
 from .places import without_routing
+from .text import Utf8
 
 Body: TypeAlias = bytes | bytearray | memoryview | str
 BODY_TYPES = (bytes, str, bytearray, memoryview)

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from copy import copy
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from .. import _core
-from .._model.errors import AlignmentError, FormatError, LimitError, MissingRoutingError, RoutingError
-from .._model.parts import cut
-from .._model.payload import Payload, to_source
-from .._model.routing import RoutedExperts, wrap
-from .._model.sample import Sample, adopt
-from .._model.token_ids import common_prefix, token_id_bytes
+from .._payloads.api import recognise
+from .._payloads.sources import Payload, to_source
+from .._values.errors import AlignmentError, FormatError, LimitError, MissingRoutingError, RoutingError
+from .._values.parts import cut
+from .._values.routing import RoutedExperts, wrap
+from .._values.sample import Sample, adopt
+from .._values.token_ids import common_prefix, token_id_bytes
 from .find import Choice, Choices
 from .logprobs import holds_routing, join_logprobs
-from .payloads import recognise
 from .places import PER_TOKEN_PAYLOAD, PROMPT_PAYLOAD, Found
-
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, NDArray
 
 Claims: TypeAlias = tuple[int | None, int | None, int | None]
 """The caller's `prompt_len`, `completion_len` and `start`."""

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._model.errors import FormatError
-from .._model.fields import NO_FIELDS, Fields, fields_of
+from .._payloads.fields import NO_FIELDS, Fields, fields_of
+from .._values.errors import FormatError
 from .places import BATCH_BODY, BATCH_RESPONSE, CHOICE_LISTS, PARTS, PAYLOAD, ROUTING_KEYS, look_up
 
 # A reply without a list of choices has at least one of these.

@@ -6,9 +6,9 @@ from copy import copy
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .._core import TokenIds
-from .._model.errors import FormatError, MissingRoutingError, RoutingError
-from .._model.fields import Fields, fields_of
-from .._model.payload import Payload
+from .._payloads.fields import Fields, fields_of
+from .._payloads.sources import Payload
+from .._values.errors import FormatError, MissingRoutingError, RoutingError
 from . import places
 from .envelope import choice_fields, raise_for_server_error, split_reply
 from .places import Found, look_up

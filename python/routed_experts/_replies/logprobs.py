@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from .._core import Logprobs, TokenIds
-from .._model.errors import AlignmentError
-from .._model.fields import NO_FIELDS, Fields, fields_of
+from .._payloads.fields import NO_FIELDS, Fields, fields_of
+from .._values.errors import AlignmentError
 from .places import PER_TOKEN_PAYLOAD, Found
 
 _UNNAMED = -1

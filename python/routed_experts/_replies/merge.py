@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from .._core import TokenIds
-from .._model.errors import FormatError
-from .._model.fields import NO_FIELDS, Fields, fields_of
+from .._payloads.fields import NO_FIELDS, Fields, fields_of
+from .._values.errors import FormatError
 from . import places
 from .envelope import choice_fields, is_unfinished, raise_for_server_error, split_reply
 from .find import Choice, Choices, count_ids, find_choices

@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 from .. import _core
-from .._model.fields import Fields, fields_of
+from .._payloads.fields import Fields, fields_of
 
 # The parser keeps only the keys that the core's `places.rs` names, so the lists that both need come from there.
 _KEYS = _core.Source.places()

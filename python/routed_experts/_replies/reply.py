@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from .. import _core
-from .._model.layout import MoeLayout
-from .._model.options import Options, Pad
-from .._model.payload import to_source
+from .._payloads.sources import to_source
+from .._values.layout import MoeLayout
+from .._values.options import Options, Pad
+from .._values.routing import RoutedExperts
+from .._values.sample import Sample
 from . import decoding
 from .find import Choice, Choices, pick
 from .places import PROMPT_PAYLOAD
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from numpy.typing import ArrayLike, NDArray
-
-    from .._model.routing import RoutedExperts
-    from .._model.sample import Sample
 
 # Any text without a shape is whole rows of this layout, which is enough to name its form.
 _ANY_SHAPE = _core.Options(layout=MoeLayout(1, 1, 1))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._replay import Call
+from .._replay.call import Call
 from ._chunks import Chunk
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from .. import AlignmentError, MoeLayout
-from .._replay import UnsupportedModelError
+from .._replay.attachment import UnsupportedModelError
 from ._settings import refuse_bypass
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .. import MoeLayout
-from .._replay import Attachment
+from .._replay.attachment import Attachment
 from ._call import read_call
 from ._chunks import Chunk
 

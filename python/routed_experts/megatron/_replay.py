@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from .. import MoeLayout, RoutingError
-from .._replay import Arrange, Replay
+from .._replay.replay import Replay
+from .._replay.rows import Arrange
 from ._chunks import find_language_model, read_chunk
 from ._hooks import HookedChunks
 from ._rows import arrange

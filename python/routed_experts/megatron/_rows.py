@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from .. import AlignmentError, MoeLayout, RoutingError, Sample, Sharding, shard
-from .._replay import Call, Rows, narrow_type
+from .._replay.call import Call
+from .._replay.rows import Rows, narrow_type
 from ._call import DecoderCall
 from ._tokens import TokenCheck
 

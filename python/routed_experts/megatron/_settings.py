@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .._replay import UnsupportedModelError
+from .._replay.attachment import UnsupportedModelError
 
 _GRAPHS_WITH_ROUTERS = {"full", "full_iteration", "moe", "moe_router"}
 

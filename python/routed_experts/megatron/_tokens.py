@@ -8,15 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import AlignmentError, RoutingError, Sample, Shard, Sharding
 from ._call import DecoderCall
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 Split = Literal["zigzag", "contiguous"]
 

@@ -4,25 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .. import (
-    AlignmentError,
-    Batch,
-    InvalidRoutingError,
-    MoeLayout,
-    RoutedExperts,
-    Sample,
-    Shard,
-    Sharding,
-    shard,
-)
-from .._replay import Arrange, Call, Rows, narrow_type
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from .. import AlignmentError, Batch, InvalidRoutingError, MoeLayout, RoutedExperts, Sample, Shard, Sharding, shard
+from .._replay.call import Call
+from .._replay.rows import Arrange, Rows, narrow_type
 
 
 def prepare_batch(routing: object, layout: MoeLayout) -> Arrange:

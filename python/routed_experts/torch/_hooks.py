@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
 
-from .._replay import Attachment
+from .._replay.attachment import Attachment
 from ._lines import ModelCall
 from ._survey import Survey
 from ._topk import AnswerTopK, stop_answering

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import AlignmentError, MoeLayout, Sample, Shard, Sharding, shard
-from .._replay import Arrange, Call, Rows, narrow_type
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from .._replay.call import Call
+from .._replay.rows import Arrange, Rows, narrow_type
 
 
 @dataclass(frozen=True, eq=False)

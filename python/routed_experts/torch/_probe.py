@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .. import MoeLayout
-from .._replay import UnsupportedModelError
+from .._replay.attachment import UnsupportedModelError
 from ._topk import TOP_K, first_argument
 
 _LOOKUPS = (torch.gather, torch.Tensor.gather, torch.take_along_dim, torch.Tensor.__getitem__)

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from .._replay import Arrange, Replay
+from .._replay.replay import Replay
+from .._replay.rows import Arrange
 from ._batches import prepare_batch
 from ._hooks import HookedModel
 from ._lines import prepare_samples

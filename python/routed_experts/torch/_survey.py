@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from .. import MoeLayout, RoutingError
-from .._replay import UnsupportedModelError
+from .._replay.attachment import UnsupportedModelError
 from ._probe import Router, watch_routers
 
 

@@ -4,9 +4,6 @@ import gc
 
 import pytest
 from torch.utils.checkpoint import checkpoint
-
-import routed_experts as rx
-from routed_experts.torch import RouterReplay
 from training import (
     CHECKPOINTING,
     assert_close,
@@ -21,6 +18,9 @@ from training import (
     take_gradients,
     two_micro_batches,
 )
+
+import routed_experts as rx
+from routed_experts.torch import RouterReplay
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTING)

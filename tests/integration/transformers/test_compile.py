@@ -5,9 +5,6 @@ import copy
 import pytest
 import torch
 from families import tiny_model
-
-import routed_experts as rx
-from routed_experts.torch import RouterReplay
 from training import (
     CHECKPOINTING,
     assert_close,
@@ -19,6 +16,9 @@ from training import (
     two_micro_batches,
     wrap_layers,
 )
+
+import routed_experts as rx
+from routed_experts.torch import RouterReplay
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ from torch import distributed
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
+from training import CHECKPOINTING, assert_close, assert_identical, foreign_samples, loss_of, random_tokens, run
 
 from routed_experts.torch import RouterReplay, UnsupportedModelError
-from training import CHECKPOINTING, assert_close, assert_identical, foreign_samples, loss_of, random_tokens, run
 
 RANKS = 2
 

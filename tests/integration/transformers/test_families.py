@@ -7,10 +7,6 @@ from functools import cache
 import pytest
 import torch
 from families import EXPERTS, FAMILIES, tiny_model
-from weight_rules import ROUTER, find_rule, follows, watching
-
-import routed_experts as rx
-from routed_experts.torch import RouterReplay, UnsupportedModelError
 from training import (
     as_samples,
     assert_close,
@@ -24,6 +20,10 @@ from training import (
     two_micro_batches,
     wrap_layers,
 )
+from weight_rules import ROUTER, find_rule, follows, watching
+
+import routed_experts as rx
+from routed_experts.torch import RouterReplay, UnsupportedModelError
 
 REFUSED = {
     "doge": "picks something other than expert ids",

@@ -10,11 +10,6 @@ import numpy as np
 import pytest
 import torch
 from families import tiny_model, tiny_settings
-from transformers import AutoConfig, AutoModelForCausalLM, DiffusionGemmaConfig, DiffusionGemmaModel
-from weight_rules import experts_used, watching
-
-import routed_experts as rx
-from routed_experts.torch import RouterReplay, UnsupportedModelError
 from training import (
     as_samples,
     assert_identical,
@@ -26,6 +21,11 @@ from training import (
     step,
     uneven_samples,
 )
+from transformers import AutoConfig, AutoModelForCausalLM, DiffusionGemmaConfig, DiffusionGemmaModel
+from weight_rules import experts_used, watching
+
+import routed_experts as rx
+from routed_experts.torch import RouterReplay, UnsupportedModelError
 
 
 def alone(model, replay, sample):

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from families import FAMILIES, model_class, tiny_model
+from training import random_tokens, run
 from transformers import AutoConfig
 from weight_rules import watching
 
 from routed_experts import FormatError, MoeLayout
-from training import random_tokens, run
 
 CASES = json.loads((Path(__file__).parents[2] / "data" / "model-configs.json").read_text(encoding="utf-8"))
 SAVED = [case for case in CASES if case["variant"] == "saved"]

@@ -13,9 +13,6 @@ import pytest
 import torch
 from families import tiny_model
 from torch.overrides import _get_current_function_mode
-
-import routed_experts as rx
-from routed_experts.torch import RouterReplay
 from training import (
     CHECKPOINTING,
     assert_close,
@@ -27,6 +24,9 @@ from training import (
     run,
     take_gradients,
 )
+
+import routed_experts as rx
+from routed_experts.torch import RouterReplay
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 from families import tiny_model
+from training import CHECKPOINTING, as_samples, foreign_samples, loss_of, random_ids, random_tokens, run, step
 from weight_rules import expected_metrics, experts_used
 
 import routed_experts as rx
-from routed_experts._replay import Call
+from routed_experts._replay.call import Call
 from routed_experts.torch import ForeignRoutingWarning, RouterReplay, UnsupportedModelError
-from training import CHECKPOINTING, as_samples, foreign_samples, loss_of, random_ids, random_tokens, run, step
 
 FORMS = {
     "samples": lambda samples, layout: samples,

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from training import as_samples, random_ids, random_tokens, run, uneven_samples
 from weight_rules import experts_used
 
 import routed_experts as rx
-from training import as_samples, random_ids, random_tokens, run, uneven_samples
 
 
 def lay_out(samples, lines):

@@ -10,9 +10,6 @@ from accelerate import Accelerator, cpu_offload
 from accelerate.state import AcceleratorState
 from families import tiny_model
 from peft import LoraConfig, get_peft_model
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-from routed_experts.torch import RouterReplay
 from training import (
     CHECKPOINTING,
     assert_close,
@@ -23,6 +20,9 @@ from training import (
     run,
     two_micro_batches,
 )
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from routed_experts.torch import RouterReplay
 
 
 def forced_output(model, replay, seed=1):

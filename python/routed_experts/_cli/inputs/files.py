@@ -16,7 +16,7 @@ from typing import Any
 from numpy.lib import format as npy
 
 from routed_experts import FormatError, RoutingError, load
-from routed_experts._model.text import Utf8
+from routed_experts._replies.text import Utf8
 
 from ..failure import FAILURES
 from .item import Item

@@ -1,0 +1,1 @@
+"""Lays samples out as a trainer does: `pack`, `stack` and `shard`."""

@@ -1,6 +1,0 @@
-"""Samples in Parquet files."""
-
-from .reading import load
-from .writing import save
-
-__all__ = ["load", "save"]

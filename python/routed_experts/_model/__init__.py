@@ -1,1 +1,0 @@
-"""The values that everything else speaks in: layouts, routing, samples and errors."""

@@ -1,0 +1,1 @@
+"""Sequences that share rows: the turns of an episode, and the samples of a group."""

@@ -1,0 +1,1 @@
+"""Reads a model's layout from its Hugging Face config."""

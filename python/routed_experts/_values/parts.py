@@ -1,0 +1,87 @@
+"""A sample's routing as consecutive parts, so that samples can hold the rows that they have in common once.
+
+Parts have the same layers, top_k and dtype, and only the last may have filler. pickle writes an object once however
+often it meets it, but knows nothing of views. So rows that are `shareable` keep track of the views that `between` cuts
+from them, and `for_pickle` splits them wherever such a view ends, into pieces that every holder has in common.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+from .. import _core
+from .routing import RoutedExperts, storing_as, wrap
+from .sources import rows_source
+
+Parts: TypeAlias = tuple[RoutedExperts, ...]
+
+
+def end_of(rows: RoutedExperts) -> int:
+    return rows.start + len(rows)
+
+
+def shareable(rows: RoutedExperts) -> RoutedExperts:
+    """Marks `rows`, in place, as rows that several samples may hold."""
+    if not hasattr(rows, "_views"):
+        rows._views = WeakValueDictionary()
+    return rows
+
+
+def between(rows: RoutedExperts, start: int, end: int) -> RoutedExperts:
+    """A view of the rows for these positions."""
+    if start == rows.start and end >= end_of(rows):
+        return rows
+    view = rows[start - rows.start : end - rows.start]
+    if not hasattr(rows, "_views"):
+        return view
+    view._views = rows._views
+    return rows._views.setdefault((view.start, end_of(view)), view)
+
+
+def cut(parts: Parts, end: int) -> Parts:
+    """The rows below position `end`. If there are none, one empty part keeps the shape."""
+    if parts and end <= parts[0].start:
+        return (wrap((b"", (0, *parts[0].shape[1:]), parts[0].dtype, end, 0)),)
+    return tuple(between(part, part.start, end) for part in parts if part.start < end)
+
+
+def is_most(part: int, whole: int) -> bool:
+    return 8 * part >= 7 * whole
+
+
+def fills_its_memory(rows: RoutedExperts) -> bool:
+    """Whether holding `rows` keeps little else alive, in memory that is ours or cannot change."""
+    owner = rows.data.obj
+    return isinstance(owner, (_core.OwnedBytes, bytes)) and is_most(rows.nbytes, memoryview(owner).nbytes)
+
+
+def joined(parts: Sequence[RoutedExperts]) -> RoutedExperts:
+    """A copy of consecutive parts, as one."""
+    first, last = parts[0], parts[-1]
+    # Filler is copied like any other row, and marked again afterwards.
+    sources = [rows_source(moved(part, part.start, 0) if part.padding else part) for part in parts]
+    data, shape, *_ = _core.join(sources, end_of(last) - first.start, storing_as(first.dtype))
+    return wrap((data, shape, first.dtype, first.start, last.padding))
+
+
+def for_pickle(parts: Sequence[RoutedExperts]) -> list[RoutedExperts]:
+    """The same rows, split so that one pickle holds each shared row once."""
+    pieces = []
+    for part in parts:
+        # `valuerefs` takes its list in one step, so another thread may cut views meanwhile.
+        views = [ref() for ref in part._views.valuerefs()] if hasattr(part, "_views") else []
+        inside = {end_of(view) for view in views if view is not None and part.start < end_of(view) < end_of(part)}
+        pieces += [between(part, *piece) for piece in pairwise([part.start, *sorted(inside), end_of(part)])]
+    return pieces
+
+
+def are_shareable(parts: Sequence[RoutedExperts]) -> bool:
+    return any(hasattr(part, "_views") for part in parts)
+
+
+def moved(rows: RoutedExperts, start: int, padding: int) -> RoutedExperts:
+    """The same memory, with another start or another count of filler rows."""
+    return wrap((rows.data, rows.shape, rows.dtype, start, padding))

@@ -1,0 +1,54 @@
+"""Token ids as arrays, and where two sequences of them part."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .. import _core
+from .errors import FormatError
+
+_HIGHEST = np.iinfo(np.int32).max
+
+
+def flat_integers(token_ids: ArrayLike, field: str = "token_ids") -> NDArray[Any]:
+    """`token_ids` as an array, without a copy if it is one already."""
+    try:
+        ids = np.asarray(token_ids)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"{field}: expected a flat sequence of integers: {error}", field=field) from error
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise FormatError(
+            f"{field}: expected a flat sequence of integers, got shape {ids.shape} of {ids.dtype}", field=field
+        )
+    return ids
+
+
+def frozen_token_ids(token_ids: ArrayLike, field: str = "token_ids") -> NDArray[np.int32]:
+    """A copy that nobody can change: an array over `bytes` cannot be made writable again."""
+    return np.frombuffer(token_id_bytes(token_ids, field), np.int32)
+
+
+def token_id_bytes(token_ids: ArrayLike, field: str) -> bytes:
+    """The ids as int32. Negative ones are refused, because a batch marks its padding with -1."""
+    if (plain := _core.plain_token_ids(token_ids)) is not None:
+        return plain
+    ids = flat_integers(token_ids, field)
+    if ids.size and (ids.min() < 0 or ids.max() > _HIGHEST):
+        position = int(((ids < 0) | (ids > _HIGHEST)).argmax())
+        raise FormatError(
+            f"{field}: expected a token id from 0 to {_HIGHEST} at position {position}, got {ids[position]}",
+            field=field,
+            got=int(ids[position]),
+            position=position,
+        )
+    return ids.astype(np.int32, copy=False).tobytes()
+
+
+def common_prefix(a: NDArray[Any], b: NDArray[Any]) -> int:
+    """How many tokens are the same from the start."""
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
