@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .. import _core
-from .errors import FormatError
+from .errors import AlignmentError, FormatError
 
 _HIGHEST = np.iinfo(np.int32).max
 
@@ -52,3 +52,16 @@ def common_prefix(a: NDArray[Any], b: NDArray[Any]) -> int:
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     return int(differs.argmax()) if differs.any() else length
+
+
+def token_mismatch(
+    field: str, *, expected: int, got: int, position: int, sample: int | None = None, place: str = "", cause: str
+) -> AlignmentError:
+    """The error for a token that is not the one that its routing was recorded for.
+
+    `place` says where the wrong token lies in the caller's own input, such as "in row 3". `cause` may explain it.
+    """
+    which = f"at position {position}" if sample is None else f"of sample {sample}, position {position}"
+    parts = [f"{field}: expected token {expected} {which}", place, f"got {got}. {cause}"]
+    problem = ", ".join(filter(None, parts))
+    return AlignmentError(problem, field=field, expected=int(expected), got=int(got), position=position)
