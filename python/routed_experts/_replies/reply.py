@@ -112,6 +112,19 @@ class Reply:
         """
         return decoding.sample_of(pick(self._choices, choice), start, prompt_token_ids, required, self._with(options))
 
+    def samples(
+        self,
+        *,
+        start: int | None = None,
+        prompt_token_ids: ArrayLike | None = None,
+        required: bool = False,
+        **options: Unpack[RoutingOptions],
+    ) -> list[Sample]:
+        """Every choice's `sample`, in the order of `choices`. The keywords and the errors are those of `sample`."""
+        checked = self._with(options)
+        choices = (pick(self._choices, index) for index in self.choices)
+        return [decoding.sample_of(choice, start, prompt_token_ids, required, checked) for choice in choices]
+
     def prompt_token_ids(self, choice: int = 0) -> NDArray[np.int32] | None:
         """The ids of the choice's prompt as a read-only array, or None if the reply does not hold them."""
         return _as_array(decoding.id_bytes(pick(self._choices, choice).prompt_ids))
