@@ -29,6 +29,7 @@ from ._values.errors import (
 )
 from ._values.layout import MoeLayout
 from ._values.pool import release_memory
+from ._values.public_name import publish as _publish
 from ._values.routing import RoutedExperts
 from ._values.sample import Sample
 
@@ -75,7 +76,5 @@ __all__ = [
     "stack",
 ]
 
-# A pickle names a class by its module. With the public one, it outlives any move of the private files.
-_ERRORS = (AlignmentError, FormatError, InvalidRoutingError, LimitError, MissingRoutingError, RoutingError)
-for _pickled in (*_ERRORS, Batch, Diff, MoeLayout, Problem, Report, RoutedExperts, Sample, Shard, Sharding, Trajectory):
-    _pickled.__module__ = __name__
+_publish(__name__, AlignmentError, FormatError, InvalidRoutingError, LimitError, MissingRoutingError, RoutingError)
+_publish(__name__, Batch, Diff, MoeLayout, Problem, Report, RoutedExperts, Sample, Shard, Sharding, Trajectory)

@@ -6,7 +6,7 @@ import pytest
 
 import routed_experts as rx
 from routed_experts import MoeLayout, RoutedExperts, Sample
-from wire import rows
+from wire import DATA, rows
 
 LAYOUT = MoeLayout(3, 2, 3, [0])
 
@@ -33,9 +33,16 @@ def test_rates_leave_out_dense_layers(layout):
     pairs = zip(*(np.asarray(side.routing)[:, 1:].reshape(-1, 2).tolist() for side in (a, b)), strict=True)
     assert found.overlap == pytest.approx(np.mean([len({*ours} & {*theirs}) / 2 for ours, theirs in pairs]))
     assert rx.diff(a, a).overlap == 1 > pickle.loads(pickle.dumps(found)).overlap == found.overlap
-    assert np.isnan(rx.Diff(*dataclasses.astuple(found)).overlap)
+    assert dataclasses.replace(found) == found != dataclasses.replace(found, overlap=found.overlap / 2)
     assert rx.Diff(*dataclasses.astuple(found)) == found
     assert (rx.Diff(0, 0, [0], None).token_rate, rx.Diff(0, 0, [0], None).router_rate) == (0, 0)
+
+
+def test_diffs_that_earlier_releases_pickled_open():
+    stored = pickle.loads((DATA / "stored" / "diff-1" / "diff.pickle").read_bytes())
+    assert stored == rx.Diff(2, 1, [0, 1, 0], 1, router_rate=0.25, overlap=0.875)
+    oldest = pickle.loads((DATA / "stored" / "0.1.0" / "objects.pickle").read_bytes())["diff"]
+    assert oldest == rx.Diff(2, 0, [0, 0], None, router_rate=0, overlap=1)
 
 
 @pytest.mark.parametrize("build", [rx.pack, rx.stack])
@@ -44,9 +51,10 @@ def test_batches_and_arrays(build):
     chosen = np.random.default_rng(0).random(a.mask.shape) < 0.7
     changed = by_sorting(a.ids, b.ids) & (a.mask & chosen)[..., None]
     changed = changed.reshape(-1, 3)
-    wanted = rx.Diff(
-        (a.mask & chosen).sum(), changed.any(axis=1).sum(), changed.sum(axis=0).tolist(), changed.any(axis=1).argmax()
-    )
+    counts = (a.mask & chosen).sum(), changed.any(axis=1).sum(), changed.sum(axis=0).tolist()
+    # With top-2 of three experts, two sets that differ have one expert in common.
+    rate = changed.sum() / (2 * counts[0])
+    wanted = rx.Diff(*counts, changed.any(axis=1).argmax(), router_rate=rate, overlap=pytest.approx(1 - rate / 2))
     lines = b.ids.reshape(-1, *b.ids.shape[-3:])
     for first, second in [(a, b), (a, b.ids), (a, lines), (lines, a)]:
         assert rx.diff(first, second, layout=LAYOUT, mask=chosen) == wanted

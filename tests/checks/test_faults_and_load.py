@@ -118,9 +118,9 @@ def test_diff_matches_sorting():
     found = rx.diff(RoutedExperts.from_numpy(a, padding=1), RoutedExperts.from_numpy(b, start=100, dtype="int16"))
     changed = (np.sort(a[100:-1]) != np.sort(b[:4899])).any(axis=2)
     changed[[100, 50]] = False
-    assert found == rx.Diff(
-        4897, changed.any(axis=1).sum(), changed.sum(axis=0).tolist(), 100 + changed.any(axis=1).argmax()
-    )
+    counts = 4897, changed.any(axis=1).sum(), changed.sum(axis=0).tolist(), 100 + changed.any(axis=1).argmax()
+    rate = changed.sum() / (4897 * 3)
+    assert found == rx.Diff(*counts, router_rate=rate, overlap=pytest.approx(1 - rate / 2))
 
 
 def test_diff_needs_the_same_columns_but_no_common_position():

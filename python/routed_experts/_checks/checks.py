@@ -1,4 +1,4 @@
-"""What the ids say: their faults, and the load on each expert."""
+"""`check` finds ids that no router produces, and `expert_load` counts how often each expert was chosen."""
 
 from __future__ import annotations
 
@@ -57,8 +57,8 @@ class Report:
     Attributes:
         coverage: The share of routing that is there. Each token counts once in each MoE layer, and is not covered
             where that layer's ids are missing or uncaptured. Filler rows do not count.
-        problems: Every `Problem`, by position. Garbage can have a million, so they are only made when this is first
-            read. `ok`, `problem_count` and `first_problems` do without them.
+        problems: Every `Problem`, by position. Badly damaged routing can have a million, so the list is built on first
+            use. `ok`, `problem_count` and `first_problems` do not build it.
     """
 
     coverage: float
@@ -173,7 +173,7 @@ def _problems_in(table: NDArray[np.int64]) -> list[Problem]:
 
 
 def _without_repeated_text(table: NDArray[np.int64], token_ids: NDArray[np.int32]) -> NDArray[np.int64]:
-    """One token over and over can really be routed alike, so such a run is not stuck."""
+    """Drops "stuck" problems where one token repeats throughout, since its rows can really all be the same."""
     stuck = np.flatnonzero(table[:, 0] == _KINDS.index("stuck"))
     excused = [index for index in stuck if np.ptp(token_ids[table[index, 1] : table[index, 2]]) == 0]
     return np.delete(table, excused, axis=0) if excused else table

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -29,33 +30,29 @@ class Diff:
         changed_tokens: How many of those have another set of experts in some layer.
         per_layer: For each layer, how many have another set of experts there.
         first_changed: The position of the first changed token, or None. For batches, its index in `mask.ravel()`.
+        router_rate: The share of routers that differ, over all compared tokens and MoE layers.
+        overlap: The mean share of a router's experts that both sides chose. It is 1 if nothing differs.
     """
 
     compared: int
     changed_tokens: int
     per_layer: list[int]
     first_changed: int | None
+    router_rate: float = 0.0
+    overlap: float = 1.0
 
     @property
     def token_rate(self) -> float:
         """The share of compared tokens that differ in at least one layer. It is 0 if nothing was compared."""
         return self.changed_tokens / self.compared if self.compared else 0.0
 
-    @property
-    def router_rate(self) -> float:
-        """The share of routers that differ, over all compared tokens and MoE layers, or 0 if there are none."""
-        # `diff` records the number of MoE layers. Without that, as in a pickle from version 0.1.0, all layers count.
-        routers: int = self.compared * vars(self).get("_routers", len(self.per_layer))
-        return sum(self.per_layer) / routers if routers else 0.0
-
-    @property
-    def overlap(self) -> float:
-        """The mean share of a router's experts that both sides chose. It is 1 if nothing differs.
-
-        A `Diff` that was pickled before this was counted gives NaN if anything differs.
-        """
-        overlap: float = vars(self).get("_overlap", math.nan if self.changed_tokens else 1.0)
-        return overlap
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "overlap" not in state:
+            # Version 0.2.0 stored these two under other names. 0.1.0 knew neither the MoE layers nor the overlap.
+            routers = state["compared"] * state.pop("_routers", len(state["per_layer"]))
+            state["router_rate"] = sum(state["per_layer"]) / max(routers, 1)
+            state["overlap"] = state.pop("_overlap", math.nan if state["changed_tokens"] else 1.0)
+        vars(self).update(state)
 
 
 def diff(
@@ -67,7 +64,7 @@ def diff(
 ) -> Diff:
     """Compare the sets of experts of the tokens that have a real row on both sides.
 
-    Filler is not real, nor is a row of -1, nor a row of zeros when `top_k` is above 1.
+    A row is real if a router chose it. Filler, a row of -1, and a row of zeros when `top_k` is above 1 are not real.
 
     Args:
         a: A `Sample`, a `Batch`, a `[B, T, layers, top_k]` array or tensor, or routing in any form that `decode` takes.
@@ -98,14 +95,19 @@ def diff(
         held, given = first.token_ids.ravel()[:shared], second.token_ids.ravel()[:shared]
         check_same_tokens(held, given, "b", partial(locate, a) if isinstance(a, Batch) else lambda row: (0, row))
     found = _core.diff(first.source, second.source, _core.Options(layout=layout), wanted)
-    result = Diff(found["compared"], found["changed"], found["changed_per_layer"], found["first_changed"])
-    choices = found["compared"] * found["routers"] * first.source.shape[2]
-    vars(result).update(_routers=found["routers"], _overlap=1 - found["replaced"] / max(choices, 1))
-    return result
+    routers, top_k = max(found["compared"] * found["routers"], 1), max(first.source.shape[2], 1)
+    return Diff(
+        compared=found["compared"],
+        changed_tokens=found["changed"],
+        per_layer=found["changed_per_layer"],
+        first_changed=found["first_changed"],
+        router_rate=sum(found["changed_per_layer"]) / routers,
+        overlap=1 - found["replaced"] / (routers * top_k),
+    )
 
 
 def _check_same_layers(chosen: list[tuple[int, ...]], layout: MoeLayout | None) -> None:
-    """`chosen` is the `layers=` of each batch that was built with it. Columns are compared in order."""
+    """Columns are compared in order, so batches that were built with `layers=` must have `chosen` the same ones."""
     for layers in chosen:
         if layers != (expected := layout.layers_of(len(layers)) if layout else chosen[0]):
             problem = f"layers: expected a batch of layers {expected}, in that order, got {layers}"
@@ -113,7 +115,7 @@ def _check_same_layers(chosen: list[tuple[int, ...]], layout: MoeLayout | None) 
 
 
 def _check_same_places(a: Batch, b: Batch) -> None:
-    """Even without token ids, two batches show whether their samples lie in the same rows."""
+    """Checks that two batches have their samples in the same rows, which needs no token ids."""
     lengths = [host_array(batch.lengths, "lengths").tolist() for batch in (a, b)]
     if lengths[0] != lengths[1] or not np.array_equal(_rows_before_last_tokens(a), _rows_before_last_tokens(b)):
         problem = "b: expected the same samples in the same rows as in a, but their lengths or their padding differ"

@@ -1,4 +1,4 @@
-"""The rows that `diff` and `expert_load` look at: the real ones that a mask wants, of a sequence or of a batch."""
+"""Selects the rows that `diff` and `expert_load` look at, from a sequence or a batch and an optional mask."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from .._values.sources import array_source
 
 
 class FlatRouting(NamedTuple):
-    """One sequence's routing, or a batch's with its lines laid end to end."""
+    """One sequence's routing, or a batch's with its sequences laid end to end."""
 
     source: _core.Source
-    batch_shape: tuple[int, ...] | None  # of the rows before they were flattened; None for one sequence
+    batch_shape: tuple[int, ...] | None  # [T] or [B, T] before flattening, or None for one sequence
     is_real: NDArray[np.bool_] | None  # a Batch's mask
     token_ids: NDArray[np.int32] | None
 
@@ -49,12 +49,12 @@ def flatten(routing: Any, field: str, layout: MoeLayout | None) -> FlatRouting:
 
 
 def wanted_rows(mask: ArrayLike | None, *routings: FlatRouting) -> bytes | None:
-    """A flag for each position, as the core takes them. None stands for every position."""
+    """One byte for each position, which is 1 if the position counts. None means that every position counts."""
     masks = [routing.is_real for routing in routings if routing.is_real is not None]
     masks += [] if mask is None else [bool_array(mask, "mask")]
     shape = next((routing.batch_shape for routing in routings if routing.batch_shape is not None), None)
     if shape is None:
-        return _covering(masks[0], [routing.source for routing in routings]).tobytes() if masks else None
+        return _check_mask_length(masks[0], [routing.source for routing in routings]).tobytes() if masks else None
     for source, batch_shape, _, _ in routings:
         end = source.start + source.shape[0]
         # One sequence's routing may lack the row of its last token.
@@ -67,22 +67,22 @@ def wanted_rows(mask: ArrayLike | None, *routings: FlatRouting) -> bytes | None:
     return wanted.tobytes()
 
 
-def _covering(mask: NDArray[np.bool_], sources: list[_core.Source]) -> NDArray[np.bool_]:
+def _check_mask_length(mask: NDArray[np.bool_], sources: list[_core.Source]) -> NDArray[np.bool_]:
     """A mask may stop after the last position that has a row, or go on to the last token."""
     least = min(source.start + source.shape[0] - source.padding for source in sources)
     most = max(source.start + source.shape[0] + (source.padding == 0) for source in sources)
-    if _lines(mask.shape) != (1, mask.size) or not least <= mask.size <= most:
+    if _as_stacked(mask.shape) != (1, mask.size) or not least <= mask.size <= most:
         problem = f"mask: expected one flag for each position from 0, {least} to {most} in all, got shape {mask.shape}"
         raise AlignmentError(problem, field="mask", expected=most, got=mask.size)
     return mask
 
 
 def _check_rows(field: str, expected: tuple[int, ...], got: tuple[int, ...]) -> None:
-    if _lines(expected) != _lines(got):
+    if _as_stacked(expected) != _as_stacked(got):
         problem = f"{field}: expected rows of shape {expected}, as in the batch, got {got}"
         raise AlignmentError(problem, field=field, expected=expected, got=got)
 
 
-def _lines(rows: tuple[int, ...]) -> tuple[int, ...]:
-    """A packed batch is the same as one line of a stacked batch."""
+def _as_stacked(rows: tuple[int, ...]) -> tuple[int, ...]:
+    """A packed batch of shape [T] is the same as a stacked batch of shape [1, T]."""
     return (1, *rows) if len(rows) == 1 else rows

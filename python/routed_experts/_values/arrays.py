@@ -32,5 +32,5 @@ def bool_array(value: Any, field: str) -> NDArray[np.bool_]:
 
 
 def plain_list(values: Iterable[Any]) -> list[Any]:
-    """The items as Python's own numbers. Left as they are, bools of numpy 1.26 and torch pass for integers."""
+    """The items as Python's own numbers. Otherwise a bool from numpy 1.26 or torch would pass for an integer."""
     return [value if type(value) is int or not hasattr(value, "tolist") else value.tolist() for value in values]

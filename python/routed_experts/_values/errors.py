@@ -4,7 +4,7 @@ from typing import Any
 
 from .. import _core
 
-# An error names what may help by one of these codes. The command words the same codes with its flags.
+# An error's `remedy` is one of these codes. The command has its own text for each, which names flags, not keywords.
 ADVICE = {
     "allow_surplus": "If speculative decoding added rows at the end, pass allow_surplus=True",
     "body": "Pass the HTTP response's body, not the response",

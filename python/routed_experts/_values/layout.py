@@ -11,14 +11,17 @@ from .hf_config.layers import read_config
 
 
 class _Checked:
-    """Holds the core's form of a layout in a slot, so that it stays out of `vars`, `asdict` and pickles."""
+    """Keeps the Rust copy of a layout in a slot, so that it stays out of `vars`, `asdict` and pickles."""
 
     __slots__ = ("_checked",)
 
 
 @dataclass(frozen=True, init=False)
 class MoeLayout(_Checked):
-    """How many layers and experts a model has. It gives shapeless routing its shape, and bounds the ids.
+    """How many layers and experts a model has.
+
+    With a layout, every expert id is checked against the number of experts. SGLang sends routing without a shape, so
+    reading its replies needs one.
 
     Args:
         layers: Every layer of the model, dense ones included.
@@ -52,7 +55,7 @@ class MoeLayout(_Checked):
     ) -> None:
         dense, hashed = tuple(dense_layers), tuple(hash_layers)
         object.__setattr__(self, "_checked", _core.Layout(layers, top_k, num_experts, dense, hashed))
-        # Plain ints, whatever integer type came.
+        # Store plain ints, even if numpy's were given.
         vars(self).update(
             layers=operator.index(layers),
             top_k=operator.index(top_k),
@@ -68,10 +71,12 @@ class MoeLayout(_Checked):
         return tuple(layer for layer in range(self.layers) if layer not in others)
 
     def layers_of(self, columns: int) -> tuple[int, ...]:
-        """The layer in each column of routing that has this many: all, all but the dense ones, or `moe_layers`.
+        """The model's layer number for each column, in routing that has this many columns.
+
+        A server sends every layer, or leaves out the dense layers, or leaves out the hash layers too.
 
         Raises:
-            AlignmentError: The number is none of those.
+            AlignmentError: The number of columns fits none of the three.
         """
         for layers in (range(self.layers), sorted(self.moe_layers + self.hash_layers), self.moe_layers):
             if len(layers) == columns:

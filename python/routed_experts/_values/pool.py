@@ -1,4 +1,4 @@
-"""The memory that dropped results leave behind."""
+"""The pool in which the memory of dropped results waits to be reused."""
 
 from .. import _core
 

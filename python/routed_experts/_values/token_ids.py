@@ -1,4 +1,4 @@
-"""Token ids as arrays, and where two sequences of them part."""
+"""Token ids as arrays, and comparisons between them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def flat_integers(token_ids: ArrayLike, field: str = "token_ids") -> NDArray[Any
 
 
 def frozen_token_ids(token_ids: ArrayLike, field: str = "token_ids") -> NDArray[np.int32]:
-    """A copy that nobody can change: an array over `bytes` cannot be made writable again."""
+    """A read-only copy. It is backed by `bytes`, so that nobody can make it writable again."""
     return np.frombuffer(token_id_bytes(token_ids, field), np.int32)
 
 

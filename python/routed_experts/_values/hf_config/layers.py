@@ -19,13 +19,15 @@ _FIRST_MOE_KEYS = (
     "moe_layer_start_index",
 )
 _NESTING_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
-_MOST_NESTING = 3
-_MOST_LAYERS = 1 << 16
+_MAX_NESTING = 3
+_MAX_LAYERS = 1 << 16
 
 
 def read_config(source: Any) -> tuple[int, int, int, list[int], list[int]]:
-    """The arguments of `MoeLayout`."""
-    config = _with_experts(Settings(_read_file(Path(source)) if isinstance(source, (str, os.PathLike)) else source))
+    """Returns the arguments of `MoeLayout`: layers, top_k, num_experts, dense_layers and hash_layers."""
+    config = _text_decoder_config(
+        Settings(_read_file(Path(source)) if isinstance(source, (str, os.PathLike)) else source)
+    )
     blocks = _hybrid_blocks(config)
     layers = len(blocks) or _count_layers(config)
     is_moe = blocks or _moe_flags(config, layers)
@@ -43,7 +45,7 @@ def _read_file(path: Path) -> Any:
         raise FormatError(f"{file}: the config is cut off or is not valid JSON: {error}") from None
 
 
-def _with_experts(outer: Settings) -> Settings:
+def _text_decoder_config(outer: Settings) -> Settings:
     """The part of the config that describes the text decoder."""
     config = next((config for config in _innermost_first(outer) if config.number(*_EXPERT_KEYS)), None)
     if config is None:
@@ -62,7 +64,7 @@ def _with_experts(outer: Settings) -> Settings:
 
 def _innermost_first(config: Settings, depth: int = 0) -> Iterator[Settings]:
     for key in _NESTING_KEYS:
-        if depth < _MOST_NESTING and config.get(key) is not None:
+        if depth < _MAX_NESTING and config.get(key) is not None:
             yield from _innermost_first(config.nested(key), depth + 1)
     yield config
 
@@ -77,8 +79,8 @@ def _count_layers(config: Settings) -> int:
         if not (passes > 0 and 0 <= start <= end <= layers):
             raise FormatError(f"config: cannot loop {passes} times over layers {start} to {end} of {layers}")
         layers += (passes - 1) * (end - start)
-    if layers > _MOST_LAYERS:
-        raise FormatError(f"config: num_hidden_layers must be at most {_MOST_LAYERS}, got {layers}")
+    if layers > _MAX_LAYERS:
+        raise FormatError(f"config: num_hidden_layers must be at most {_MAX_LAYERS}, got {layers}")
     return layers
 
 
@@ -98,7 +100,7 @@ def _hybrid_blocks(config: Settings) -> list[bool]:
 
 
 def _moe_flags(config: Settings, layers: int) -> list[bool]:
-    """Whether each layer has a router. A list of layers overrides the rules that count."""
+    """Whether each layer has a router. An explicit list of layers overrides settings such as "every nth"."""
     if config.get("mlp_layer_types") is not None:
         return _listed_flags(config, "mlp_layer_types", layers)
     for key in ("moe_layers", "moe_layers_enum"):
@@ -126,7 +128,7 @@ def _moe_flags(config: Settings, layers: int) -> list[bool]:
 
 
 def _hash_layers(config: Settings, has_experts: list[bool]) -> list[int]:
-    """DeepSeek-V4 lists them, or counts them from its first layer."""
+    """DeepSeek-V4's config either lists its hash layers, or says how many of the first layers they are."""
     if kinds := config.listed("mlp_layer_types"):
         return [layer for layer, kind in enumerate(kinds[: len(has_experts)]) if kind == "hash_moe"]
     count = config.number("num_hash_layers")
