@@ -3,13 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTENSION := python/routed_experts/_core.abi3.so
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -type f)
+ADAPTER_SOURCES := $(wildcard $(patsubst %,python/routed_experts/%/*.py,_replay torch megatron trl verl))
 INTEGRATION := tests/integration
 # Set to "all" for the long form of each integration suite.
 SUITE ?=
 export PYTHON
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 
-.PHONY: demo trl-example test lint format wheel gate release-check
+.PHONY: demo trl-example test test-replay test-live coverage lint lint-replay format wheel gate release-check
 .PHONY: test-install test-verifiers test-trainers test-data-tools test-arm check-platforms fuzz valgrind
 .PHONY: bench bench-verifiers bench-replay replay
 
@@ -21,6 +22,18 @@ test: .venv/built
 	RUSTFLAGS="-C target-cpu=native" cargo test --quiet --locked -p routed-experts-core
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
+# Replay on tiny transformers models, on the GPU if there is one. The first run installs torch, about 5 GB.
+test-replay: wheel
+	$(INTEGRATION)/transformers/run.sh dist/*.whl $(SUITE)
+
+# The README's example, the recipes and the examples, against a real vLLM server on the CPU.
+test-live: wheel
+	$(INTEGRATION)/live/run.sh dist/*.whl
+
+# Which lines of the Python `test` and `test-replay` reach. The report is in build/coverage/html.
+coverage: wheel
+	tests/coverage.sh dist/*.whl
+
 lint: .venv/built
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -30,6 +43,11 @@ lint: .venv/built
 	cargo clippy --quiet --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest routed_experts._core --allowlist tests/stubtest-allowlist.txt --ignore-unused-allowlist
+
+# Type-checks the adapters against torch's own types.
+lint-replay: wheel
+	bash -c 'source $(INTEGRATION)/torch_env.sh && prepare_torch_venv dist/*.whl'
+	$(BIN)/mypy --python-executable .venvs/torch/bin/python --cache-dir .mypy_cache/torch $(ADAPTER_SOURCES)
 
 format: .venv/tools
 	$(BIN)/ruff check --fix-only
@@ -41,7 +59,7 @@ gate: test-trainers test-verifiers lint demo test-install
 
 release-check:
 	$(MAKE) test
-	$(MAKE) SUITE=all FUZZ_SECONDS=20 gate test-data-tools check-platforms test-arm fuzz
+	$(MAKE) SUITE=all FUZZ_SECONDS=20 gate test-live test-data-tools check-platforms test-arm fuzz
 
 test-install: wheel
 	$(INTEGRATION)/package.sh dist/*.whl $(SUITE)
@@ -50,8 +68,8 @@ test-verifiers: wheel
 	$(INTEGRATION)/verifiers/run.sh dist/*.whl $(SUITE)
 
 # One after the other, because they share an environment.
-test-trainers: wheel
-	$(INTEGRATION)/transformers/run.sh dist/*.whl $(SUITE)
+test-trainers: test-replay
+	$(MAKE) lint-replay --assume-old=wheel
 	$(INTEGRATION)/megatron/run.sh dist/*.whl $(SUITE)
 	$(INTEGRATION)/trl/run.sh dist/*.whl $(SUITE)
 
