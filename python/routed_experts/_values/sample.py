@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import FrozenInstanceError
 from itertools import pairwise
 from types import MappingProxyType
@@ -204,9 +204,9 @@ class Sample:
 
 def adopt(
     token_ids: NDArray[np.int32],
-    routing: RoutedExperts | None,
+    routing: Parts | RoutedExperts | None,
     prompt_len: int | None = None,
-    logprobs: NDArray[np.float32] | None = None,
+    logprobs: bytes | NDArray[np.float32] | None = None,
 ) -> Sample:
     """A reply's sample, from read-only arrays whose values and lengths are checked. Nothing is copied or scanned.
 
@@ -214,12 +214,25 @@ def adopt(
     """
     sample, tokens = object.__new__(Sample), len(token_ids)
     members = vars(sample)
-    members["token_ids"], members["routing_parts"] = token_ids, () if routing is None else (routing,)
+    members["token_ids"] = token_ids
+    members["routing_parts"] = (routing,) if isinstance(routing, RoutedExperts) else routing or ()
     if prompt_len is not None:
         members["_generated"] = TokenValues(tokens, np.frombuffer(b"\1" * (tokens - prompt_len), np.bool_))
     if logprobs is not None:
-        members["_logprobs"] = TokenValues(tokens, logprobs)
+        members["_logprobs"] = TokenValues(tokens, np.frombuffer(logprobs, np.float32))
     return sample
+
+
+def generated_tails(samples: Sequence[Sample]) -> list[bytes] | None:
+    """Each sample's loss mask as bools, without its leading zeros. None unless every sample has one."""
+    tails = [sample._generated.tail.tobytes() for sample in samples if sample._generated]
+    return tails if len(tails) == len(samples) else None
+
+
+def logprob_tails(samples: Sequence[Sample]) -> list[bytes] | None:
+    """Each sample's logprobs as float32, without their leading zeros, and NaN where unknown. None if none are known."""
+    tails = [sample._logprobs.tail.tobytes() for sample in samples if sample._logprobs]
+    return tails if len(tails) == len(samples) else None
 
 
 def _read_extra(extra: Mapping[str, Any]) -> Mapping[str, Any]:
