@@ -1,6 +1,5 @@
 """Finds a model's routers by watching one tiny forward pass."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import MoeLayout
 from .._replay.attachment import UnsupportedModelError
+from ._sharded import forget_pass, input_device
 from ._topk import TOP_K, first_argument
 
 _LOOKUPS = (torch.gather, torch.Tensor.gather, torch.take_along_dim, torch.Tensor.__getitem__)
@@ -19,61 +19,64 @@ _LOOKUPS = (torch.gather, torch.Tensor.gather, torch.take_along_dim, torch.Tenso
 
 @dataclass
 class Router:
-    """One top-k that has the shape of a choice of experts."""
+    """A module that calls `topk` with the shapes of a choice of experts."""
 
     name: str
     module: nn.Module
     ordinal: int  # how many other top-ks the module makes first: those choose groups of experts
-    width: int
+    width: int  # how many scores it chooses from
     indices: torch.Tensor
-    has_token_rows: bool  # whether it has one row for each of input_ids
+    has_token_rows: bool  # whether it has one row for each input token
     is_translated: bool = False  # whether its indices only serve to look up other integers
 
 
-def watch_routers(model: nn.Module, layout: MoeLayout) -> list[Router]:
-    """Every such top-k in order. The model's modes, its parameters and the random generators are left as they were."""
+def watch_routers(model: nn.Module, root: nn.Module, layout: MoeLayout, is_transformers: bool) -> list[Router]:
+    """Calls `root` once, and returns the routers of `model` in the order in which they ran.
+
+    The model's train or eval mode, its parameters and the random generators are left as they were.
+    """
     # Sparse attention takes a top-k over the tokens, so there must not be as many tokens as experts.
     shape = (2, 3 if layout.num_experts > 3 else 7)
     watcher = _Watcher(shape, layout)
     try:
-        device = _input_device(model)
+        device = input_device(root)
         devices = [] if device.type in ("cpu", "meta") else [device]
         with (
-            _evaluating(model),
+            _evaluating(root),
             watcher.following(model),
             torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"),
             torch.compiler.set_stance("force_eager"),
             torch.no_grad(),
             _precision_for_attention(model, device),
         ):
-            input_ids = torch.arange(1, shape[1] + 1, device=device).repeat(shape[0], 1)
+            tokens = torch.arange(1, shape[1] + 1, device=device).repeat(shape[0], 1)
             with watcher:
-                model(input_ids=input_ids, use_cache=False)
+                if is_transformers:
+                    root(input_ids=tokens, use_cache=False, return_dict=True)  # verl's fused forward needs the last
+                else:
+                    root(tokens)
     except Exception as error:
         raise UnsupportedModelError(
-            f"cannot find the routers of {type(model).__name__}: calling it with input_ids alone raised "
-            f"{type(error).__name__}: {error}. Pass the language model, with its weights loaded and on their device, "
-            "and attach before any wrapper that shards them"
+            f"cannot find the routers of {type(model).__name__}: calling it with token ids alone raised "
+            f"{type(error).__name__}: {error}. Pass the language model, with its weights loaded and on their device. "
+            "If it is sharded, pass its outermost wrapper, on every rank"
         ) from error
     finally:
-        _reshard(model)
+        forget_pass(root)
     return watcher.routers
 
 
-def _input_device(model: nn.Module) -> torch.device:
-    first = next((module for module in model.modules() if isinstance(module, nn.Embedding)), model)
-    # Weights that accelerate has offloaded are on the meta device until they run.
-    runs_on = getattr(getattr(first, "_hf_hook", None), "execution_device", None)
-    return next(first.parameters()).device if runs_on is None else torch.device(runs_on)
-
-
 def _precision_for_attention(model: nn.Module, device: torch.device) -> AbstractContextManager[Any]:
-    """Flash attention and its like take no fp32, so a trainer runs fp32 weights under autocast."""
-    takes_fp32 = getattr(model.config, "_attn_implementation", None) in (None, "eager", "sdpa")
+    """Flash attention and its like take no fp32, so a trainer runs fp32 weights under autocast. So must the probe."""
+    config: Any = getattr(model, "config", None)
+    takes_fp32 = getattr(config, "_attn_implementation", None) in (None, "eager", "sdpa")
     if takes_fp32 or next(model.parameters()).dtype != torch.float32:
         return nullcontext()
-    autocast: AbstractContextManager[Any] = torch.autocast(device.type, cache_enabled=False)
-    return autocast
+    # CUDA's default is fp16, in which a model that was trained in bf16 can overflow.
+    dtype = torch.float16 if getattr(config, "dtype", None) == torch.float16 else torch.bfloat16
+    if torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 @contextmanager
@@ -88,23 +91,19 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _reshard(model: nn.Module) -> None:
-    """FSDP2 keeps some parameters gathered until backward. An optimizer that was built on those would train nothing."""
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        for module in model.modules():
-            if isinstance(module, fsdp.FSDPModule):
-                module.reshard()
-
-
 @dataclass
 class _Running:
+    """A module whose `forward` has begun and not yet returned."""
+
     name: str
     module: nn.Module
     top_ks: int = 0
     router: Router | None = None
 
 
-class _Watcher(TorchFunctionMode):  # type: ignore[misc]
+class _Watcher(TorchFunctionMode):
+    """Sees every torch call, and notes which module makes each top-k."""
+
     def __init__(self, shape: tuple[int, int], layout: MoeLayout) -> None:
         super().__init__()
         self.routers: list[Router] = []
@@ -132,7 +131,7 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in TOP_K:
+        if func in TOP_K and self._stack:
             self._saw_top_k(first_argument(args, kwargs), result[1])
         elif func in _LOOKUPS and self._stack and (router := self._stack[-1].router):
             # A router looks up scores by expert. If it looks up integers, its top-k gave something other than experts.
@@ -143,7 +142,7 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
     def _saw_top_k(self, scores: torch.Tensor, indices: torch.Tensor) -> None:
         caller = self._stack[-1]
         if indices.shape[-1] == self._top_k and scores.shape[-1] in self._widths:
-            if caller.router:
+            if caller.router:  # only a module's last such top-k chooses the experts
                 self.routers = [router for router in self.routers if router is not caller.router]
             has_token_rows = indices.shape[:-1] in self._rows
             caller.router = Router(caller.name, caller.module, caller.top_ks, scores.shape[-1], indices, has_token_rows)

@@ -1,14 +1,17 @@
-"""Gives each router that a model runs its layer, and refuses a model that replay would get wrong."""
+"""Works out which layer each of a model's routers belongs to, and refuses a model that replay would get wrong."""
 
+import inspect
 import re
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from .. import MoeLayout, RoutingError
 from .._replay.attachment import UnsupportedModelError
 from ._probe import Router, watch_routers
+from ._sharded import lacks_fsdp1_root, modules_above, root_of
 
 
 @dataclass(frozen=True)
@@ -17,17 +20,21 @@ class Survey:
     routers: list[tuple[int, nn.Module, int]]  # each with its layer, and the `ordinal` of its top-k
     stack: nn.Module  # the list of layers
     entries: list[nn.Module]  # the modules through which a call can reach the layers, outermost first
+    tokens_argument: str  # the argument of their `forward` that holds the token ids
 
 
-def survey(model: nn.Module) -> Survey:
+def survey(wrapped: nn.Module, layout: MoeLayout | None = None) -> Survey:
+    """Runs the model once to find its routers. Without `layout`, its transformers config says what to look for."""
+    model = unwrap(wrapped, layout)
     try:
-        declared = MoeLayout.from_config(model.config)
+        declared = layout or MoeLayout.from_config(model.config)
     except RoutingError as error:
         raise _refusal(model, str(error)) from None
-    if _is_under_fsdp1(model):
-        # A pass that does not come through FSDP1's root leaves it unable to run.
-        raise _refusal(model, "it is inside FullyShardedDataParallel (FSDP1). Attach before wrapping it")
-    found = watch_routers(model, declared)
+    root = root_of(wrapped, model)
+    if lacks_fsdp1_root(root):
+        raise _refusal(model, "it is inside FullyShardedDataParallel (FSDP1). Pass the wrapper, and not what it holds")
+    is_transformers = layout is None or hasattr(type(model), "base_model_prefix")
+    found = watch_routers(model, root, declared, is_transformers)
     if not found:
         raise _refusal(model, f"no module picks the top {declared.top_k} of {declared.num_experts} experts by a top-k")
     if translated := [router.name for router in found if router.is_translated]:
@@ -53,44 +60,54 @@ def survey(model: nn.Module) -> Survey:
         )
 
     dense, hashed = (set(others) - routers.keys() for others in (declared.dense_layers, declared.hash_layers))
-    layout = MoeLayout(declared.layers, declared.top_k, max(router.width for router in found), dense, hashed)
-    path = stacks[0].split(".")
-    entries = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
-    modules = [(layer, each, router.ordinal) for layer, router in routers.items() for each in _stand_ins(model, router)]
-    return Survey(layout, modules, model.get_submodule(stacks[0]), entries)
+    actual = MoeLayout(declared.layers, declared.top_k, max(router.width for router in found), dense, hashed)
+    modules = [(layer, each, router.ordinal) for layer, router in routers.items() for each in _copies_of(model, router)]
+    stack = model.get_submodule(stacks[0])
+    if not is_transformers:
+        return Survey(actual, modules, stack, [model], _first_argument(model))
+    return Survey(actual, modules, stack, modules_above(model, stacks[0]), "input_ids")
 
 
-def unwrap(wrapped: nn.Module) -> nn.Module:
-    """The transformers model inside wrappers such as DistributedDataParallel, PEFT and torch.compile."""
+def unwrap(wrapped: nn.Module, layout: MoeLayout | None = None) -> nn.Module:
+    """The model inside wrappers such as DistributedDataParallel, PEFT and torch.compile."""
     if not isinstance(wrapped, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(wrapped).__name__}")
+    if not isinstance(layout, MoeLayout | None):
+        raise TypeError(f"layout must be a MoeLayout, got {type(layout).__name__}")
     for module in wrapped.modules():
-        # A DeepSpeed engine has a config too, which is a dict or a path.
-        if hasattr(vars(module).get("config"), "model_type"):
+        # Not getattr, which wrappers forward. A DeepSpeed engine has a config of its own, which is a dict or a path.
+        if layout is None and hasattr(vars(module).get("config"), "model_type"):
             return module
-    raise _refusal(wrapped, "it has no config, so it is not a transformers model")
+        # Wrappers take `*args`, apart from PEFT's.
+        if layout is not None and _first_argument(module) and not hasattr(type(module), "get_base_model"):
+            return module
+    remedy = "pass layout=, and take the token ids as the first named argument of forward"
+    raise _refusal(wrapped, f"it has no config, so it is not a transformers model. For any other model, {remedy}")
 
 
-def _is_under_fsdp1(model: nn.Module) -> bool:
-    return any(hasattr(weight, "_is_flat_param") or hasattr(weight, "_fsdp_flattened") for weight in model.parameters())
+def _first_argument(module: nn.Module) -> str:
+    """The name of the first argument of its `forward`. Empty if that is `*args`."""
+    arguments = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return arguments[0].name if arguments and arguments[0].kind != inspect.Parameter.VAR_POSITIONAL else ""
 
 
-def _stand_ins(model: nn.Module, router: Router) -> list[nn.Module]:
+def _copies_of(model: nn.Module, router: Router) -> list[nn.Module]:
     """PEFT's `modules_to_save` keeps a copy for each adapter beside the original, and any of them may run."""
-    if not (found := re.fullmatch(r"(.*)\.(?:modules_to_save\.[^.]+|original_module)(?:\.(.*))?", router.name)):
+    name = router.name.replace("._fsdp_wrapped_module", "")  # FSDP1 wraps only the copies that are trained
+    if not (found := re.fullmatch(r"(.*)\.(?:modules_to_save\.[^.]+|original_module)(?:\.(.*))?", name)):
         return [router.module]
-    wrapper = model.get_submodule(found[1])
+    wrapper: Any = model.get_submodule(found[1])
     return [copy.get_submodule(found[2] or "") for copy in (wrapper.original_module, *wrapper.modules_to_save.values())]
 
 
 def _place(model: nn.Module, name: str, layers: int) -> tuple[str, int]:
     """The list of layers that holds a module, and its layer: "model.layers.3.mlp.gate" gives ("model.layers", 3)."""
     path = name.split(".")
-    for depth, step in enumerate(path):
-        stack = model.get_submodule(".".join(path[:depth]))
-        if isinstance(stack, nn.ModuleList) and len(stack) == layers:
-            return ".".join(path[:depth]), int(step)
-    raise _refusal(model, f"the router {name} is not in a list of {layers} layers, the number in its config")
+    for depth, stack in enumerate(modules_above(model, name)):
+        is_list = isinstance(stack, nn.ModuleList | nn.Sequential | nn.ModuleDict) and path[depth].isdigit()
+        if is_list and len(stack._modules) == layers:
+            return ".".join(path[:depth]), int(path[depth])
+    raise _refusal(model, f"the router {name} is not in a list of {layers} layers, the number in its config or layout")
 
 
 def _refusal(model: nn.Module, reason: str) -> UnsupportedModelError:
