@@ -180,14 +180,14 @@ def test_streams_and_replies_that_interrupt_each_other(run):
 
 def test_a_stream_that_never_ends_does_not_hold_back_the_rest(monkeypatch):
     monkeypatch.setattr(streams, "_IDLE_BYTES_IF_UNFINISHED", 20_000)
-    pieces = iter([chunks_of(STREAMS[0])[0] + b"\n", *[saved(NAMES[0]) + b"\n"] * 20])
+    pieces = (f"{line.decode()}\n" for line in [chunks_of(STREAMS[0])[0], *[saved(NAMES[0])] * 20])
     next(items_in_text(pieces))
     assert len(list(pieces)) > 15
 
 
 GOOD = body(REPLY_A)
 DAMAGED_LINES = [
-    *(bytes(100), b"\0\1\2 junk", b"\xff\xfe junk"),
+    *(b"junk" + bytes(100), b"\1\2\3 junk", b"junk \xff\xfe"),
     *(GOOD[:end] for end in (1, 5, GOOD.index(b"[") + 1, GOOD.index(b"},") + 1, 5000, -1)),
     *(GOOD[start:] for start in (1, GOOD.index(b"["), 5000)),
     *(GOOD + b"}", GOOD.replace(b"{", b"", 2), GOOD[:5000] + GOOD, b"[" + GOOD[:5000], b"[1, 2"),
@@ -203,6 +203,18 @@ def test_a_damaged_line_loses_only_itself(run, line, place):
     status, out, err = run("decode", "in", given=b"\n".join(text) + b"\n")
     assert (status, err.count("\n"), err.split()[1].startswith(f"in:{place + 1}")) == (2, 1, True)
     assert [line.split()[0] for line in out.splitlines()] == [f"in:{n + 1}:" for n in range(4) if n != place]
+
+
+def test_zero_bytes_from_a_crash_lose_only_their_line_unless_they_begin_the_file(run):
+    status, out, _ = run("decode", "in", given=b"\n".join([GOOD, bytes(100), GOOD]))
+    assert (status, [line.split()[0] for line in out.splitlines()]) == (2, ["in:1:", "in:3:"])
+    status, _, err = run("decode", "in", given=b"\n".join([bytes(100), GOOD]))
+    assert (status, err.count("\n"), r"begins '\x00\x00" in err) == (2, 1, True)
+
+
+def test_text_in_a_windows_code_page_does_not_hide_the_routing(run):
+    Path("in").write_bytes(json.dumps(REPLY_A | {"model": "café"}, ensure_ascii=False).encode("cp1252"))
+    assert_holds(run, IDS[:1])
 
 
 def test_lines_that_are_not_json_are_one_error_together(run):
@@ -280,6 +292,6 @@ VALUES = st.recursive(TEXT | st.integers(), lambda inner: st.lists(inner) | st.d
 @given(st.lists(VALUES, min_size=1, max_size=3), st.sampled_from([None, 0, 2]), st.booleans(), st.integers(1, 70))
 def test_documents_are_found_however_they_are_laid_out_and_cut(values, indent, as_array, size):
     documents = [{"outputs": value, "padding": "x" * 999} for value in values]
-    text = lines([documents] if as_array else documents, indent=indent, ensure_ascii=False)
+    text = lines([documents] if as_array else documents, indent=indent, ensure_ascii=False).decode()
     pieces = (text[start : start + size] for start in range(0, len(text), size))
     assert [json.loads(item.content) for item in items_in_text(pieces)] == documents

@@ -77,7 +77,7 @@ def selected(items: Iterable[Item], wanted: int | None, name: str) -> Iterator[I
     if isinstance(item.content, BaseException):  # the file ended in an error, so its length is not known
         yield item
     else:
-        is_list = isinstance(item.content, bytes) and item.content.startswith(b"[")
+        is_list = isinstance(item.content, str) and item.content.startswith("[")
         hint = ". A list from SGLang's /generate is one reply: use --choice" * is_list
         yield Item(name, RoutingError(f"--reply must be from 0 to {index} for this file, got {wanted}{hint}"))
 

@@ -1,8 +1,10 @@
 """Opens a file, and tells its kind from its first bytes."""
 
+import codecs
 import errno
 import gzip
 import io
+import json
 import shutil
 import sys
 import tempfile
@@ -16,7 +18,6 @@ from typing import Any
 from numpy.lib import format as npy
 
 from routed_experts import FormatError, RoutingError, load
-from routed_experts._replies.text import Utf8
 
 from ..failure import FAILURES
 from .item import Item
@@ -80,14 +81,9 @@ def _items(file: Any) -> Iterator[Item]:
     for magic, kind in _OTHER_KINDS.items():
         if head.startswith(magic):
             raise FormatError(f"expected replies, Parquet or .npy, got {kind}")
-    return items_in_text(_utf8_pieces(file))
-
-
-def _utf8_pieces(file: Any) -> Iterator[bytes | memoryview]:
-    utf8 = Utf8()
-    while piece := file.read1(_PIECE_BYTES):
-        yield utf8.convert(piece)
-    yield utf8.convert(b"", is_last=True)
+    # A byte that cannot be decoded spoils only its own character. Routing and token ids are ASCII, and are checked.
+    pieces = iter(lambda: file.read1(_PIECE_BYTES), b"")
+    return items_in_text(codecs.iterdecode(pieces, json.detect_encoding(head), "replace"))
 
 
 def _samples(file: Any) -> Iterator[Item]:

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class Item:
-    """`content` is a reply (the bytes of JSON or of events, or `Chunks`), a `Sample`, an array or a `Dump`.
+    """`content` is a reply (the text of JSON or of events, or `Chunks`), a `Sample`, an array or a `Dump`.
 
     If the item could not be read, it is the exception, so that one bad line need not end a file.
     """
@@ -15,7 +15,7 @@ class Item:
     content: Any
 
 
-class Chunks(list[bytes]):
+class Chunks(list[str]):
     """The JSON of each chunk of one streamed reply."""
 
 

@@ -18,17 +18,17 @@ _END_OF_EVENTS = re.compile(r"\ndata: ?\[DONE\]|\n(?=\{)")
 _AFTER_EVENTS = re.compile(r":|data: ?\[DONE\]")
 _END_OF_LINE = re.compile(r"\n")
 # What may follow a value on its line: nothing, or the next value. The comma is for members copied out of a list.
-_PROPER_END = re.compile(r"[ \t]*,?[ \t]*(?:\xef\xbb\xbf|[\[\]{\r\n]|\Z)")
+_PROPER_END = re.compile(r"[ \t]*,?[ \t]*(?:[\ufeff\[\]{\r\n]|\Z)")
 _SPREADS_OVER_LINES = re.compile(r"[\[{][ \t\r]*\n")
-_REPLY_KEY = re.compile(rb'"(?:choices|meta_info)"\s*:')
-_SIGN_OF_A_CHUNK = re.compile(rb'"(?:delta"|finish_reason"\s*:\s*null|choices"\s*:\s*\[\s*\])')
+_REPLY_KEY = re.compile(r'"(?:choices|meta_info)"\s*:')
+_SIGN_OF_A_CHUNK = re.compile(r'"(?:delta"|finish_reason"\s*:\s*null|choices"\s*:\s*\[\s*\])')
 # Strict enough that it does not turn up by chance in binary data.
-_START_OF_A_RECORD = r'(?:\xef\xbb\xbf)?(?:(?:\[\s*){0,2}\{\s*"[ -~]{0,99}?"\s*:|data:|\[DONE\])'
+_START_OF_A_RECORD = r'\ufeff?(?:(?:\[\s*){0,2}\{\s*"[ -~]{0,99}?"\s*:|data:|\[DONE\])'
 
 
 class Record(NamedTuple):
     line: int
-    text: bytes
+    text: str
     value: Any = None
     """The JSON as Python parses it, only to tell what kind it is. None for events, damage and most replies."""
     last_damaged_line: int | None = None
@@ -46,7 +46,7 @@ def records(text: Window) -> Iterator[Record | JsonList]:
     while text.next_character():
         line = text.line
         if text.begins_with(_EVENT):
-            yield Record(line, b"".join(text.take_through(_END_OF_EVENTS)))
+            yield Record(line, "".join(text.take_through(_END_OF_EVENTS)))
             while text.next_character() and text.begins_with(_AFTER_EVENTS):
                 list(text.take_through(_END_OF_LINE))
         elif text.begins_with(_DONE):
@@ -65,8 +65,8 @@ def records(text: Window) -> Iterator[Record | JsonList]:
 
 def _reply_on_this_line(text: Window, *, is_json_lines: bool) -> int:
     """The size of the line if it is one whole reply, or else 0. This spares Python an object for each id or logprob."""
-    line = text.rest_of_line().rstrip() if text.begins_with(_OBJECT) else b""
-    if not line.endswith(b"}") or not _REPLY_KEY.search(line) or _SIGN_OF_A_CHUNK.search(line):
+    line = text.rest_of_line().rstrip() if text.begins_with(_OBJECT) else ""
+    if not line.endswith("}") or not _REPLY_KEY.search(line) or _SIGN_OF_A_CHUNK.search(line):
         return 0
     try:
         if not is_json_lines:  # it could be several replies, or the start of one
@@ -100,8 +100,8 @@ def _members(text: Window) -> Iterator[Record | FormatError]:
         yield FormatError("the list is damaged: other text follows its end")
 
 
-def _skip_comma(text: Window) -> bytes:
-    return text.take(1) if text.next_character() == "," else b""
+def _skip_comma(text: Window) -> str:
+    return text.take(1) if text.next_character() == "," else ""
 
 
 def _damaged(text: Window, or_at: str = "") -> Record:
@@ -110,7 +110,7 @@ def _damaged(text: Window, or_at: str = "") -> Record:
     # In a value that was pretty-printed, deeper lines are its own members.
     indent = f"{{0,{text.column}}}" if text.begins_with(_SPREADS_OVER_LINES) else "*"
     parts = text.take_through(re.compile(rf"\n[ \t]{indent}(?={_START_OF_A_RECORD}){or_at}"))
-    last = head = b"".join(islice(parts, 2))
+    last = head = "".join(islice(parts, 2))
     for part in parts:
         last = part or last
-    return Record(line, head.rstrip(), None, text.line - last[len(last.rstrip()) :].count(b"\n"))
+    return Record(line, head.rstrip(), None, text.line - last[len(last.rstrip()) :].count("\n"))

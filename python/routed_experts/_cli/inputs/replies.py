@@ -11,13 +11,13 @@ from .records import JsonList, Record, records
 from .streams import Found, is_partial_chunk, with_streams_joined
 from .window import Window
 
-_PYTHON_REPR = re.compile(rb"[\[\s]*(?:\{\s*'|b['\"]|[A-Z]\w*\(\w+=)")
-_JSON_IN_A_STRING = re.compile(rb'[\[\s]*"(?:\s|\\[nrt])*(?:[\[{]|data:)')
+_PYTHON_REPR = re.compile(r"[\[\s]*(?:\{\s*'|b['\"]|[A-Z]\w*\(\w+=)")
+_JSON_IN_A_STRING = re.compile(r'[\[\s]*"(?:\s|\\[nrt])*(?:[\[{]|data:)')
 # Members of a list that have one of these keys are replies of their own, and not the choices of one.
 _WHOLE_REPLY_KEYS = frozenset({"choices", "outputs", "response", "custom_id"})
 
 
-def items_in_text(pieces: Iterator[bytes | memoryview]) -> Iterator[Item]:
+def items_in_text(pieces: Iterator[str]) -> Iterator[Item]:
     return with_streams_joined(_found_in(Window(pieces)))
 
 
@@ -43,7 +43,7 @@ def _found_in_list(json_list: JsonList) -> Iterator[Found]:
         yield found
         choices = None
     if choices:
-        text = b"[%b]" % b",".join(choice.item.content for choice in choices)
+        text = "[" + ",".join(choice.item.content for choice in choices) + "]"
         yield Found(Item(line, text), len(text))
 
 
@@ -60,17 +60,17 @@ def _found(label: str, record: Record) -> Found:
     return Found(Item(label, record.text), len(record.text), record.value)
 
 
-def _fault_in(text: bytes) -> str:
+def _fault_in(text: str) -> str:
     if _PYTHON_REPR.match(text):
         return "expected JSON, got a Python repr, as print() or str() gives it. Use json.dumps"
     if _JSON_IN_A_STRING.match(text):
         return "expected a reply, got JSON that was encoded twice, as a string. Save the text as it came"
     try:
-        if text.startswith((b"{", b"[", b"<", b"HTTP/")):
+        if text.startswith(("{", "[", "<", "HTTP/")):
             read(text)
     except RoutingError as error:
         return error.problem
-    return f"expected a JSON object, got text that begins {text[:40].splitlines()[0].decode(errors='replace')!r}"
+    return f"expected a JSON object, got text that begins {text[:40].splitlines()[0]!r}"
 
 
 def _dump_in(value: Any) -> Dump | None:

@@ -36,7 +36,7 @@ class _Stream:
     def is_continued_by(self, chunk: Any) -> bool:
         return not any(self.is_finished.get(index) and _has_output(choice) for index, choice in _choices(chunk))
 
-    def add(self, text: bytes, chunk: Any, position: int) -> None:
+    def add(self, text: str, chunk: Any, position: int) -> None:
         self.chunks.append(text)
         for index, choice in _choices(chunk):
             self.is_finished[index] = self.is_finished.get(index) or _status(choice).get("finish_reason") is not None
@@ -54,10 +54,10 @@ class _Joiner:
 
     def add(self, item: Item, size: int, value: Any) -> None:
         self._position += size
-        if self._open and value is None and isinstance(item.content, bytes):
+        if self._open and value is None and isinstance(item.content, str):
             with suppress(RoutingError):  # the last chunk of a stream can look like a whole reply
                 value = loads(item.content)
-        if item.content == b"[DONE]":
+        if item.content == "[DONE]":
             self._open.pop(self._latest_request, None)
         elif _choices(value) or _is_late_chunk(value):
             self._add_reply_or_chunk(item, value)

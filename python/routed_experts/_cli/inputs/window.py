@@ -9,18 +9,17 @@ from typing import Any
 _LOOKAHEAD = 1024
 _LONGEST_LINE = 256 << 20
 # Files that were joined with `cat` may have a byte order mark in the middle.
-_BLANK = re.compile(r"(?:[ \t\r\n]+|\xef\xbb\xbf)*+")
+_BLANK = re.compile(r"[ \t\r\n\ufeff]*")
 _DECODER = json.JSONDecoder()
 
 
 class Window:
-    """Takes a text from the front, and counts lines.
+    """Consumes a text from the front, and counts lines.
 
-    Each byte is held as the Latin-1 character of its number. That cannot fail, leaves JSON's punctuation as it is, and
-    gives the same bytes back. If reading fails, the error is raised only after the text before it has been used.
+    If reading fails, as it does on a cut-off gzip file, the error is raised only after the text before it is used up.
     """
 
-    def __init__(self, pieces: Iterator[bytes | memoryview]) -> None:
+    def __init__(self, pieces: Iterator[str]) -> None:
         self._pieces = pieces
         self._text, self._at = "", 0
         self._last_value_size = 0
@@ -39,17 +38,17 @@ class Window:
             raise self._error
         return self._text[self._at : self._at + 1]
 
-    def rest_of_line(self) -> bytes:
+    def rest_of_line(self) -> str:
         """The text up to the next line break, without taking it. Empty if that is too far away."""
         held = 0
         while (end := self._text.find("\n", self._at + held)) < 0:
             held = len(self._text) - self._at
             if held > _LONGEST_LINE:
-                return b""
+                return ""
             if self._fill(2 * held) == held:
                 end = len(self._text)
                 break
-        return self._text[self._at : end].encode("latin-1")
+        return self._text[self._at : end]
 
     def json_value(self) -> tuple[Any, int] | None:
         """The JSON value at the front and its size, without taking it. None if it is damaged."""
@@ -72,16 +71,16 @@ class Window:
                 return None
             wanted = 3 * held + 1
 
-    def take(self, size: int) -> bytes:
-        taken = self._text[self._at : self._at + size].encode("latin-1")
+    def take(self, size: int) -> str:
+        taken = self._text[self._at : self._at + size]
         self._at += len(taken)
-        if (newline := taken.rfind(b"\n")) >= 0:
-            self.line, self.column = self.line + taken.count(b"\n"), len(taken) - newline - 1
+        if (newline := taken.rfind("\n")) >= 0:
+            self.line, self.column = self.line + taken.count("\n"), len(taken) - newline - 1
         else:
             self.column += len(taken)
         return taken
 
-    def take_through(self, boundary: re.Pattern[str]) -> Iterator[bytes]:
+    def take_through(self, boundary: re.Pattern[str]) -> Iterator[str]:
         """The text up to the end of the first match, or else all the rest, in parts."""
         while (found := boundary.search(self._text, self._at)) is None:
             yield self.take(max(0, len(self._text) - self._at - _LOOKAHEAD))
@@ -96,7 +95,7 @@ class Window:
         held, parts = len(self._text) - self._at, []
         try:
             while held < size and (piece := next(self._pieces, None)) is not None:
-                parts.append(str(piece, "latin-1"))
+                parts.append(piece)
                 held += len(piece)
         except Exception as error:
             self._error = error
