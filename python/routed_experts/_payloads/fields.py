@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
-from types import MappingProxyType, MemberDescriptorType
+from types import MemberDescriptorType
 from typing import Any, TypeAlias
 
 Fields: TypeAlias = Mapping[str, Any]
 
-NO_FIELDS: Fields = MappingProxyType({})
+NO_FIELDS: Fields = {}
 
 
 def fields_of(value: Any) -> Fields | None:

@@ -16,13 +16,13 @@ from .._values.errors import RoutingError
 from .._values.layout import MoeLayout
 from .._values.options import DEFAULTS, Options
 from .._values.routing import RoutedExperts
-from . import decoding
-from .body import BODY_TYPES, JSON_OPENINGS, Body, add_event, as_json, parse, use_whole_body, whole_utf8
+from .body import BODY_TYPES, JSON_OPENINGS, Body, add_event, as_json, in_utf8, parse, parse_in_place, record_of, whole_utf8
+from .decoding import has_routing, routing_of
 from .envelope import is_chunk, is_reply_object
 from .find import find_choices, pick
+from .holding import decode_payloads, detach
 from .merge import Stream
 from .reply import Reply
-from .text import Utf8
 
 # A piece of this size stays in cache.
 _PIECE = 256 << 10
@@ -57,7 +57,7 @@ class Reader:
         self._options = _core.Options(
             layout=layout, dtype=dtype, max_seq_len=max_seq_len, threads=threads, max_bytes=max_bytes
         )
-        self._utf8, self._scanner = Utf8(), _core.BodyReader(self._options, _usable_hint(size_hint))
+        self._scanner = _core.BodyReader(self._options, _usable_hint(size_hint))
         self._stream = Stream()
         self._has_text = False
         self._is_open = True
@@ -66,7 +66,7 @@ class Reader:
         """Take the next piece of the body, which may be cut at any byte.
 
         Args:
-            piece: Bytes or text. It is not kept, so its buffer may be reused.
+            piece: UTF-8 bytes, or text. It is not kept, so its buffer may be reused.
 
         Raises:
             LimitError: The routing so far is above `max_bytes`, or the JSON nests too deeply.
@@ -78,7 +78,7 @@ class Reader:
         self._close()
         self._has_text = True
         for part in _parts(piece):
-            for event in self._scanner.feed(self._utf8.convert(part)):
+            for event in self._scanner.feed(part):
                 add_event(self._stream, event, self._options)
         self._is_open = True
 
@@ -95,13 +95,13 @@ class Reader:
         self._close()
         stream = self._stream
         if self._has_text or not stream.records:
-            for document in self._scanner.feed(self._utf8.convert(b"", is_last=True)) + self._scanner.finish():
+            for document in self._scanner.finish():
                 if document.event is None and not stream.records:
-                    choices = find_choices(parse(document, self._options))
+                    choices = decode_payloads(find_choices(parse(document, self._options)), self._options)
                     return Reply(choices, partial(as_json, document.json), self._options)
                 add_event(stream, document, self._options)
         records = stream.records.values()
-        return Reply(stream.finish(), lambda: list(map(as_json, records)), self._options)
+        return Reply(detach(stream.finish(), self._options), lambda: list(map(as_json, records)), self._options)
 
     def _close(self) -> None:
         """Each step closes the reader and only success opens it again, so that no piece can go missing unseen."""
@@ -113,7 +113,7 @@ class Reader:
         if isinstance(item, BODY_TYPES):
             self.feed(item)
         elif type(item) is not dict or item:  # an empty object only keeps the connection alive
-            self._stream.add(item, item)
+            self._stream.add(item, record_of(item))
 
 
 def read(
@@ -155,13 +155,13 @@ def read(
             layout=layout, dtype=dtype, max_seq_len=max_seq_len, threads=threads, max_bytes=max_bytes
         )
         if not is_whole_json:
-            return Reply(find_choices(source), partial(as_json, source), options)
+            return Reply(detach(find_choices(source), options), partial(as_json, record_of(source)), options)
         document = _core.Document(source)
-        choices = use_whole_body(document, options, lambda parsed: decoding.held(find_choices(parsed), options))
+        choices = parse_in_place(document, options, lambda parsed: decode_payloads(find_choices(parsed), options))
         return Reply(choices, partial(as_json, document.without_routing()), options)
 
     if isinstance(source, BODY_TYPES):
-        source, size_hint = [source], size_hint or len(source)
+        source, size_hint = [source if isinstance(source, str) else in_utf8(source)], size_hint or len(source)
     elif hasattr(source, "readinto"):
         source = iter(partial(source.read, _PIECE), b"")
     reader = Reader(
@@ -252,10 +252,10 @@ def from_response(
 
     def routing_in(parsed: Any) -> RoutedExperts | None:
         found = pick(find_choices(parsed, only=choice), choice)
-        return decoding.routing_of(found, (prompt_len, completion_len, start), required, checked)
+        return routing_of(found, (prompt_len, completion_len, start), required, checked)
 
     if isinstance(response, BODY_TYPES):
-        return use_whole_body(_core.Document(whole_utf8(response)), checked, routing_in)
+        return parse_in_place(_core.Document(whole_utf8(response)), checked, routing_in)
     return routing_in(response)
 
 
@@ -320,7 +320,7 @@ def find_payloads(response: Any, *, choice: int = 0) -> tuple[Payload | None, Pa
         (None, 'AAAA')
     """
     found = pick(find_choices(response, only=choice), choice)
-    decoding.has_routing(found, required=False)
+    has_routing(found, required=False)
     return found.prompt_payload, found.payload
 
 

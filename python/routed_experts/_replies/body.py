@@ -1,5 +1,6 @@
 """From the bytes of a body or an event to what the core parses of them."""
 
+import json
 import re
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -9,9 +10,9 @@ from .._values.errors import FormatError, RoutingError
 from .envelope import is_reply_or_error
 from .merge import Stream
 from .places import without_routing
-from .text import Utf8
 
-Body: TypeAlias = bytes | bytearray | memoryview | str
+Bytes: TypeAlias = bytes | bytearray | memoryview
+Body: TypeAlias = Bytes | str
 BODY_TYPES = (bytes, str, bytearray, memoryview)
 # A body that begins so is JSON in UTF-8.
 JSON_OPENINGS = (b'{"', b"[{", b"{\n ", b"[\n ")
@@ -47,9 +48,24 @@ def loads(body: Body) -> Any:
         raise _what_came_instead(text) or error from None
 
 
+def record_of(parsed: Any) -> Any:
+    """What is kept for `Reply.json`. An object is kept as it is: to copy it is slow, and would run its properties."""
+    return without_routing(parsed) if isinstance(parsed, (dict, list)) else parsed
+
+
 def as_json(record: Any) -> Any:
     """What `Reply.json` gives for a parsed reply or chunk, or for the JSON text of one."""
     return without_routing(loads(bytes(record)) if isinstance(record, (bytes, _core.OwnedBytes)) else record)
+
+
+def in_utf8(body: Bytes) -> Bytes:
+    """A whole body in UTF-8 without a byte order mark, which is all that the core reads."""
+    if (encoding := json.detect_encoding(bytes(body[:4]))) == "utf-8":
+        return body
+    try:
+        return bytes(body).decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
+    except UnicodeDecodeError as error:
+        raise FormatError(f"the body is cut off or is not valid {encoding}: {error.reason}") from None
 
 
 def whole_utf8(body: Body) -> bytes:
@@ -60,8 +76,7 @@ def whole_utf8(body: Body) -> bytes:
         raise TypeError(f"body must be bytes or str, got {type(body).__name__}")
     if isinstance(body, memoryview) and type(body.obj) is bytes and body.c_contiguous and body.nbytes == len(body.obj):
         body = body.obj
-    data = body.encode("utf-8", "surrogatepass") if isinstance(body, str) else bytes(body)
-    return bytes(Utf8().convert(data, is_last=True))
+    return bytes(in_utf8(body.encode("utf-8", "surrogatepass") if isinstance(body, str) else bytes(body)))
 
 
 def parse(document: _core.Document, options: _core.Options, guess: bool = False) -> Any:
@@ -71,7 +86,7 @@ def parse(document: _core.Document, options: _core.Options, guess: bool = False)
         raise _what_came_instead(document.json) or error from None
 
 
-def use_whole_body(document: _core.Document, options: _core.Options, use: Callable[[Any], Result]) -> Result:
+def parse_in_place(document: _core.Document, options: _core.Options, use: Callable[[Any], Result]) -> Result:
     """Parses a body in place, and gives what `use` makes of it.
 
     Searching for the end of long routing text takes about as long as decoding it. So the end is guessed, and `use`
@@ -121,14 +136,16 @@ def _what_came_instead(body: bytes) -> FormatError | None:
     head = body[:4096].lstrip()
     if not head:
         return None if body.strip() else FormatError("expected JSON, but the body is empty")
+    if head.startswith(b"\x1f\x8b"):
+        return FormatError("expected JSON, got gzip data: decompress it first")
+    if not (encoding := json.detect_encoding(body[:4])).startswith("utf-8"):
+        return FormatError(f"a file or a body in pieces must be UTF-8, got {encoding}. Pass the whole body as bytes")
     if _JSON_START.match(head):
         return None
     if head.startswith(b"<"):
         title = _HTML_TITLE.search(head)
         named = f" titled {title[1].decode(errors='replace').strip()!r}" if title else ""
         return FormatError(f"expected JSON, got an HTML page{named}. A proxy or gateway answered with an error page")
-    if head.startswith(b"\x1f\x8b"):
-        return FormatError("expected JSON, got gzip data: decompress it first")
     if head.startswith(b"HTTP/"):
         return FormatError("expected JSON, got HTTP headers: save the body alone")
     if _SSE_LINE.match(head):

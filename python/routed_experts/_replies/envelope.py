@@ -61,9 +61,18 @@ def is_chunk(item: Any) -> bool:
 
 
 def is_unfinished(choice: Fields) -> bool:
-    """Whether the choice says that it goes on in a later chunk."""
-    status = choice if "finish_reason" in choice else fields_of(choice.get("meta_info")) or NO_FIELDS
+    """Whether the choice has a null `finish_reason`, which means that a later chunk continues it."""
+    status = choice if "finish_reason" in choice else meta_info_of(choice)
     return status.get("finish_reason", "") is None
+
+
+def meta_info_of(choice: Fields) -> Fields:
+    """SGLang's object of counts and status, which is empty for any other server."""
+    return (fields_of(choice["meta_info"]) if "meta_info" in choice else None) or NO_FIELDS
+
+
+def request_id(reply: Fields, choice: Fields) -> Any:
+    return reply.get("id") or reply.get("request_id") or meta_info_of(choice).get("id")
 
 
 def choice_fields(choice: Any, position: int) -> tuple[int, Fields]:

@@ -1,27 +1,27 @@
 """Finds what a parsed reply says about each of its choices. Every way of reading goes through here, once."""
 
 from array import array
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from copy import copy
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
 from .._core import TokenIds
-from .._payloads.fields import Fields, fields_of
+from .._payloads.fields import NO_FIELDS, Fields, fields_of
 from .._payloads.sources import Payload
 from .._values.errors import FormatError, MissingRoutingError, RoutingError
+from .._values.token_ids import token_id_bytes
 from . import places
-from .envelope import choice_fields, raise_for_server_error, split_reply
-from .places import Found, look_up
+from .envelope import choice_fields, meta_info_of, raise_for_server_error, split_reply
+from .places import NamedValue, look_up
 
 Count: TypeAlias = int | FormatError | None
 """A number of tokens that a reply states. A damaged one is an error only if the caller does not supply it."""
 
-_NOTHING: Fields = {}
-"""Never written. A plain dict is looked into faster than a read-only one."""
 
-
-class Choice(NamedTuple):
-    """One choice of a reply, whole or streamed. Its values are as they were parsed, and are decoded on demand."""
+@dataclass(slots=True)
+class Choice:
+    """What a reply, whole or streamed, says about one choice. Nothing here has been checked against the rest yet."""
 
     number: int
     """The choice's `index`."""
@@ -30,36 +30,41 @@ class Choice(NamedTuple):
     payload: Payload | None
     """The whole routing, or the completion part of the split form."""
     prompt_payload: Payload | None
-    prompt_ids: Found | None
-    completion_ids: Found | None
+    prompt_ids: NamedValue | None
+    completion_ids: NamedValue | None
     prompt_len: Count
     completion_len: Count
     may_sum_prompts: bool
     """Whether `prompt_len` is a `usage` that may sum the prompts of a batch."""
-    logprobs: tuple[Found, ...]
+    logprobs: Sequence[NamedValue]
     """One piece from a whole reply, or one from each chunk."""
     state: Literal["finished", "aborted", "cut off", "not streamed"]
     """Why routing may be absent."""
     refusal: RoutingError | None
-    """Set if the reply has routing that is not this choice's, or may not be."""
+    """The error to raise for routing that exists, but is another choice's or is not in the reply itself."""
     is_whole_reply: bool
     """Whether the reply has no list of choices, and is itself this one."""
     chunks: tuple[int, int] | None = None
     """If several chunks of a stream had routing: how many, and the start of the first one's."""
     if_incremental: "Choice | None" = None
-    """The other reading of a stream whose chunks seem to repeat each other's tokens. The rows tell which is right."""
+    """Set if a stream's chunks look cumulative, but could each hold new tokens: the choice as it would be then."""
+
+    @property
+    def own_prompt_len(self) -> int | None:
+        """`prompt_len`, if it is sound and is known to be this choice's alone."""
+        return self.prompt_len if isinstance(self.prompt_len, int) and not self.may_sum_prompts else None
 
 
 Choices: TypeAlias = dict[int, Choice | RoutingError]
 """By index. One choice's fault does not keep the others from being read."""
 
 
-def find_choices(response: Any, *, only: int | None = None, first_streamed: int = 0) -> Choices:
-    """Every choice, or `only` one. A reply without a list of choices is its own only choice."""
+def find_choices(response: Any, only: int | None = None, first_streamed: int = 0) -> Choices:
+    """Every choice, or `only` one. A reply without a list of choices is itself the only choice."""
     reply, listed, key = split_reply(response)
     if listed is None:
         index = choice_fields(reply, 0)[0]
-        return {index: _find(reply, reply, index, "", True, first_streamed)}
+        return {index: _describe(reply, reply, index, "", True, first_streamed)}
     choices: Choices = {}
     for position, item in enumerate(listed):
         index, fields = choice_fields(item, position)
@@ -71,7 +76,7 @@ def find_choices(response: Any, *, only: int | None = None, first_streamed: int 
             if not key:  # in SGLang's list, each choice can fail on its own
                 raise_for_server_error(fields)
             is_alone = index == 0 and len(listed) == 1
-            choices[index] = _find(reply, fields, index, f"{key}[{position}].", is_alone, first_streamed)
+            choices[index] = _describe(reply, fields, index, f"{key}[{position}].", is_alone, first_streamed)
         except FormatError as error:
             choices[index] = copy(error)  # without its traceback, which would keep the body alive
     return choices
@@ -90,10 +95,10 @@ def pick(choices: Choices, index: int) -> Choice:
     raise FormatError(f"choices: expected a choice with index {index!r}, got none", field="choices", expected=index)
 
 
-def _find(reply: Fields, fields: Fields, index: int, name: str, is_alone: bool, first_streamed: int) -> Choice:
+def _describe(reply: Fields, fields: Fields, index: int, name: str, is_alone: bool, first_streamed: int) -> Choice:
     """`name` is what the names of the choice's fields begin with, such as "choices[0]."."""
-    top_level = _NOTHING if reply is fields else reply
-    meta_info = (fields_of(fields["meta_info"]) if "meta_info" in fields else None) or _NOTHING
+    top_level = NO_FIELDS if reply is fields else reply
+    meta_info = meta_info_of(fields)
     # Only /v1/completions takes a batch of prompts. vLLM's generate route can send `text` too, with `output_mode`.
     may_be_batch = not is_alone and (
         reply.get("object") == "text_completion" or ("text" in fields and "output_mode" not in reply)
@@ -104,9 +109,11 @@ def _find(reply: Fields, fields: Fields, index: int, name: str, is_alone: bool, 
         field, payload = name + found[0], found[1]
     elif found := look_up(top_level, places.PAYLOAD):
         field, payload = found
-        refusal = _refuse_unless_owner(field, index, is_alone, first_streamed)
+        refusal = _error_unless_owner(field, index, is_alone, first_streamed)
     else:
         field, payload = name + places.PAYLOAD_KEYS[0], None
+        if fields.get(places.STORED_ROUTING):
+            refusal = _stored_elsewhere(name + places.STORED_ROUTING)
     if (prompt_payload := fields.get(places.PROMPT_PAYLOAD)) is None:
         prompt_payload = top_level.get(places.PROMPT_PAYLOAD)
     # SGLang leaves an empty text in place of the routing of a request that it gave up.
@@ -145,7 +152,7 @@ def _find(reply: Fields, fields: Fields, index: int, name: str, is_alone: bool, 
     )
 
 
-def _refuse_unless_owner(field: str, index: int, is_alone: bool, first_streamed: int) -> RoutingError | None:
+def _error_unless_owner(field: str, index: int, is_alone: bool, first_streamed: int) -> RoutingError | None:
     """Routing at the top of a reply is one choice's. SGLang's is the first choice's, and others do not say whose."""
     if not field.startswith("sglext."):
         if is_alone:
@@ -166,21 +173,29 @@ def _refuse_unless_owner(field: str, index: int, is_alone: bool, first_streamed:
     )
 
 
+def _stored_elsewhere(field: str) -> FormatError:
+    return FormatError(
+        f"{field}: expected routing, got the keys of objects in a store, where vLLM has put it. Fetch the rows from "
+        "the store and pass them to Sample, or start the server without its object store",
+        field=field,
+    )
+
+
 def _is_aborted(fields: Fields, meta_info: Fields) -> bool:
     reason = fields.get("finish_reason") or meta_info.get("finish_reason")
     if reason is not None and type(reason) is not str:
-        reason = (fields_of(reason) or _NOTHING).get("type")
+        reason = (fields_of(reason) or NO_FIELDS).get("type")
     never_ran = meta_info.get("completion_tokens") == 0 and meta_info.get("prompt_tokens") is None
     return reason == "abort" or never_ran
 
 
 def _completion(
     top_level: Fields, fields: Fields, meta_info: Fields, index: int, is_alone: bool
-) -> tuple[Found | None, Count]:
+) -> tuple[NamedValue | None, Count]:
     """The ids that the choice sampled, if the reply holds all of them, and their number."""
     found = look_up(fields, places.COMPLETION_IDS)
     if found is None and top_level:
-        per_choice = (fields_of(top_level.get("sglext")) or _NOTHING).get("output_ids")
+        per_choice = (fields_of(top_level.get("sglext")) or NO_FIELDS).get("output_ids")
         if per_choice is not None:
             if not isinstance(per_choice, (list, tuple)) or not 0 <= index < len(per_choice):
                 field = "sglext.output_ids"
@@ -198,7 +213,7 @@ def _completion(
     return (found, count) if stated is None or stated == count else (None, stated)
 
 
-def count_ids(found: Found) -> int | FormatError:
+def count_ids(found: NamedValue) -> int | FormatError:
     field, ids = found
     if type(ids) is TokenIds or isinstance(ids, (range, array)) or getattr(ids, "ndim", None) == 1:
         return len(ids)
@@ -206,6 +221,14 @@ def count_ids(found: Found) -> int | FormatError:
         return len(ids)
     got = type(ids).__name__
     return FormatError(f"{field}: expected a flat list of token ids, got {got}", field=field, got=got)
+
+
+def id_bytes(found: NamedValue | None) -> bytes | None:
+    """Token ids as int32."""
+    if found is None:
+        return None
+    field, ids = found
+    return ids.data if type(ids) is TokenIds else token_id_bytes(ids, field)
 
 
 def _stated_count(group: Fields | None, group_name: str, key: str) -> Count:

@@ -7,21 +7,28 @@ import math
 from base64 import b64decode
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core import Logprobs, TokenIds
 from .._payloads.fields import NO_FIELDS, Fields, fields_of
 from .._values.errors import AlignmentError
-from .places import PER_TOKEN_PAYLOAD, Found
+from .places import PER_TOKEN_PAYLOAD, NamedValue
 
 _UNNAMED = -1
 _COMPACT_FORMAT = "u32-f32-le-v1"
 
 
-def join_logprobs(pieces: tuple[Found, ...], completion: bytes) -> tuple[bytes, bytes] | None:
-    """The values as float32, with NaN for none, and the named tokens as int32. `completion` is the sampled ids."""
+class FlatLogprobs(NamedTuple):
+    values: bytes
+    """As float32, with NaN where the server sent no number."""
+    token_ids: bytes
+    """The token that each entry names as int32, or -1 if it names none."""
+
+
+def join_logprobs(pieces: Sequence[NamedValue], completion: bytes) -> FlatLogprobs | None:
+    """`completion` is the sampled ids as int32, by which some spellings are looked up."""
     values: list[bytes] = []
     named: list[bytes] = []
     done = 0
@@ -29,17 +36,15 @@ def join_logprobs(pieces: tuple[Found, ...], completion: bytes) -> tuple[bytes, 
         entries = _entries(piece)
         if entries is None:
             continue
-        if type(entries) is Logprobs:
-            arrays = entries.values, entries.token_ids
-        else:
-            arrays = _arrays(field, entries, memoryview(completion).cast("i")[done:])
-        values.append(arrays[0])
-        named.append(arrays[1])
-        done += len(arrays[0]) // 4
-    return (b"".join(values), b"".join(named)) if values else None
+        if not isinstance(entries, (Logprobs, FlatLogprobs)):
+            entries = _flattened(field, entries, memoryview(completion).cast("i")[done:])
+        values.append(entries.values)
+        named.append(entries.token_ids)
+        done += len(entries.values) // 4
+    return FlatLogprobs(b"".join(values), b"".join(named)) if values else None
 
 
-def holds_routing(pieces: tuple[Found, ...]) -> bool:
+def holds_routing(pieces: Sequence[NamedValue]) -> bool:
     """Whether the logprobs hold routing, as Fireworks sends it."""
     for _, piece in pieces:
         entries = _entries(piece)
@@ -61,11 +66,11 @@ def _entries(piece: Any) -> Any:
     return fields if entries is None and fields.get("data") is not None else entries
 
 
-def _arrays(field: str, entries: Any, sampled: memoryview) -> tuple[bytes, bytes]:
+def _flattened(field: str, entries: Any, sampled: memoryview) -> FlatLogprobs:
     named: Any = None
     try:
         if isinstance(entries, Mapping):
-            values = _compact(entries, sampled) if field == "compact_logprobs" else _packed(entries)
+            values, named = _compact(entries, sampled) if field == "compact_logprobs" else (_packed(entries), None)
         elif isinstance(entries, np.ndarray) and entries.ndim == 1 and entries.dtype.kind == "f":
             values = entries
         else:
@@ -77,7 +82,7 @@ def _arrays(field: str, entries: Any, sampled: memoryview) -> tuple[bytes, bytes
         named = np.full(len(values), _UNNAMED, np.int32) if named is None else np.asarray(named, np.int32)
     except (TypeError, ValueError, LookupError, OverflowError) as error:
         raise AlignmentError(f"{field}: cannot be matched to the tokens: {error!r}", field=field) from None
-    return values.tobytes(), named.tobytes()
+    return FlatLogprobs(values.tobytes(), named.tobytes())
 
 
 def _entry(entry: Any, sampled: int | None) -> tuple[Any, Any]:
@@ -90,8 +95,9 @@ def _entry(entry: Any, sampled: int | None) -> tuple[Any, Any]:
             value, token, text = fields["logprob"], fields.get("token_id"), fields.get("token")
             if token is None and isinstance(text, str) and text.startswith("token_id:") and text[9:].isdecimal():
                 token = int(text[9:])
-        else:  # an engine's candidates, by token id
-            candidate = entry.get(sampled) if isinstance(entry, Mapping) else None
+        elif isinstance(entry, Mapping):  # an engine's candidates, by token id
+            token = sampled if sampled in entry else next(iter(entry), None)
+            candidate = entry.get(token) if token == sampled else None
             value = getattr(candidate, "logprob", candidate.get("logprob") if isinstance(candidate, dict) else None)
     is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
     is_id = isinstance(token, Integral) and not isinstance(token, bool) and abs(int(token)) < 2**31
@@ -107,7 +113,7 @@ def _packed(fields: Fields) -> Any:
     return values
 
 
-def _compact(fields: Fields, sampled: memoryview) -> Any:
+def _compact(fields: Fields, sampled: memoryview) -> tuple[Any, Any]:
     """prime-rl's base64 of every candidate's id and then every value. `offsets` says where each token's begin."""
     if fields.get("format") != _COMPACT_FORMAT:
         raise ValueError(f"expected the format {_COMPACT_FORMAT}")
@@ -120,6 +126,7 @@ def _compact(fields: Fields, sampled: memoryview) -> Any:
     owners = np.repeat(np.arange(tokens), np.diff(offsets))
     hits = np.flatnonzero(ids == np.asarray(sampled)[owners])
     found, firsts = np.unique(owners[hits], return_index=True)
-    picked = np.full(tokens, np.nan, np.float32)
-    picked[found] = values.view("<f4")[hits[firsts]]
-    return picked
+    picked, named = np.full(tokens, np.nan, np.float32), np.full(tokens, _UNNAMED)
+    named[owners] = ids  # stays only where no candidate is the sampled token
+    picked[found], named[found] = values.view("<f4")[hits[firsts]], _UNNAMED
+    return picked, named

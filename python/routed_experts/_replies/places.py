@@ -13,12 +13,13 @@ BATCH_RESPONSE, BATCH_BODY = _KEYS["batch_path"]
 (PROMPT_PAYLOAD,) = _KEYS["prompt_payload"]
 (PER_TOKEN_PAYLOAD,) = _KEYS["per_token_payload"]
 PAYLOAD_KEYS = _KEYS["payloads"]
+STORED_ROUTING = "aux_objects"
 ROUTING_KEYS = (*PAYLOAD_KEYS, PROMPT_PAYLOAD, *_KEYS["copies"])
 
 Places: TypeAlias = tuple[tuple[str, "Places"], ...]
-"""Keys in the order of trust. Each holds the value, or else an object with the places that follow the key."""
+"""Keys to try, in order. With each come the places to try inside its object, or none if it holds the value itself."""
 
-Found: TypeAlias = tuple[str, Any]
+NamedValue: TypeAlias = tuple[str, Any]
 """A field's dotted name, and its value."""
 
 
@@ -64,11 +65,12 @@ SGLANG_LOGPROBS = "meta_info.output_token_logprobs"
 LOGPROBS: Places = (
     *_keys("compact_logprobs", "completion_logprobs"),
     ("meta_info", _keys("output_token_logprobs")),
-    *_keys("logprobs"),
+    *_keys("logprobs", "log_probs", "generation_log_probs"),
+    ("message", _keys("generation_log_probs")),
 )
 
 
-def look_up(holder: Fields, places: Places) -> Found | None:
+def look_up(holder: Fields, places: Places) -> NamedValue | None:
     """The first of `places` that `holder` fills."""
     for key, inner_places in places:
         if key not in holder or (value := holder[key]) is None:

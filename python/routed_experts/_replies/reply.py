@@ -14,15 +14,16 @@ from .._values.layout import MoeLayout
 from .._values.options import Options, Pad
 from .._values.routing import RoutedExperts
 from .._values.sample import Sample
-from . import decoding
-from .find import Choice, Choices, pick
+from .decoding import has_routing, resolve_stream_mode, routing_of
+from .find import Choice, Choices, id_bytes, pick
 from .places import PROMPT_PAYLOAD
+from .samples import completion_bytes, logprob_bytes, sample_of, samples_of
 
 # Any text without a shape is whole rows of this layout, which is enough to name its form.
 _ANY_SHAPE = _core.Options(layout=MoeLayout(1, 1, 1))
 
 
-class RoutingOptions(TypedDict, total=False):
+class ChoiceKeywords(TypedDict, total=False):
     """The options that may differ from one call on a `Reply` to the next."""
 
     max_seq_len: int | None
@@ -62,7 +63,7 @@ class Reply:
         prompt_len: int | None = None,
         completion_len: int | None = None,
         required: bool = False,
-        **options: Unpack[RoutingOptions],
+        **options: Unpack[ChoiceKeywords],
     ) -> RoutedExperts | None:
         """One choice's routing, as `from_response` or `from_stream` gives it.
 
@@ -82,7 +83,7 @@ class Reply:
             RoutingError: As for `from_response`.
         """
         claims = (prompt_len, completion_len, start)
-        return decoding.routing_of(pick(self._choices, choice), claims, required, self._with(options))
+        return routing_of(pick(self._choices, choice), claims, required, self._with(options))
 
     def sample(
         self,
@@ -91,7 +92,7 @@ class Reply:
         start: int | None = None,
         prompt_token_ids: ArrayLike | None = None,
         required: bool = False,
-        **options: Unpack[RoutingOptions],
+        **options: Unpack[ChoiceKeywords],
     ) -> Sample:
         """One choice's token ids, prompt and completion, with its routing and its logprobs.
 
@@ -103,14 +104,14 @@ class Reply:
             **options: As for `routing`. `max_seq_len` cuts the tokens too.
 
         Returns:
-            A `Sample`. Its `routing` is None if the choice has none, and its `logprobs` if the choice has none that
-            match its tokens.
+            A `Sample`. Its `routing` is None if the choice has none, and so are its `logprobs` if the choice has none,
+            or not one for each token.
 
         Raises:
-            AlignmentError: Token ids are absent, or disagree with the reply or with the rows.
+            AlignmentError: Token ids are absent, or disagree with the given prompt, the rows or the logprobs.
             RoutingError: Any other error of `routing`.
         """
-        return decoding.sample_of(pick(self._choices, choice), start, prompt_token_ids, required, self._with(options))
+        return sample_of(pick(self._choices, choice), start, prompt_token_ids, required, self._with(options))
 
     def samples(
         self,
@@ -118,33 +119,35 @@ class Reply:
         start: int | None = None,
         prompt_token_ids: ArrayLike | None = None,
         required: bool = False,
-        **options: Unpack[RoutingOptions],
+        **options: Unpack[ChoiceKeywords],
     ) -> list[Sample]:
-        """Every choice's `sample`, in the order of `choices`. The keywords and the errors are those of `sample`."""
-        checked = self._with(options)
-        choices = (pick(self._choices, index) for index in self.choices)
-        return [decoding.sample_of(choice, start, prompt_token_ids, required, checked) for choice in choices]
+        """Every choice's `sample`, in the order of `choices`. The keywords and the errors are those of `sample`.
+
+        Rows that the choices have in common, such as their prompt's, are held once, as after `share_prefixes`.
+        """
+        choices = [pick(self._choices, index) for index in self.choices]
+        return samples_of(choices, start, prompt_token_ids, required, self._with(options))
 
     def prompt_token_ids(self, choice: int = 0) -> NDArray[np.int32] | None:
         """The ids of the choice's prompt as a read-only array, or None if the reply does not hold them."""
-        return _as_array(decoding.id_bytes(pick(self._choices, choice).prompt_ids))
+        return _as_array(id_bytes(pick(self._choices, choice).prompt_ids))
 
     def completion_token_ids(self, choice: int = 0) -> NDArray[np.int32] | None:
         """The ids that the choice sampled as a read-only array, or None if the reply does not hold them all."""
-        return _as_array(decoding.completion_bytes(self._settled(choice)))
+        return _as_array(completion_bytes(self._resolved(choice)))
 
     def logprobs(self, choice: int = 0) -> NDArray[np.float32] | None:
         """The server's logprob of each token that the choice sampled, as a read-only array.
 
         Returns:
-            The values as they were sent, or None if the reply has none.
+            The values as they were sent, with NaN for a null. None if the reply has no logprobs.
 
         Raises:
-            AlignmentError: They cannot be matched to the tokens: their number is wrong, or one is null or names
-                another token.
+            AlignmentError: They cannot be matched to the tokens: their number is wrong, or one names another token.
         """
-        found = self._settled(choice)
-        return decoding.logprobs_of(found, decoding.completion_bytes(found))
+        found = self._resolved(choice)
+        values = logprob_bytes(found, completion_bytes(found) or b"", found.own_prompt_len)
+        return None if values is None else np.frombuffer(values, np.float32)
 
     def form(self, choice: int = 0) -> str | None:
         """How the choice's routing was sent.
@@ -174,22 +177,22 @@ class Reply:
     def __repr__(self) -> str:
         return f"Reply(choices={self.choices})"
 
-    def _settled(self, index: int) -> Choice:
-        return decoding.settled(pick(self._choices, index), (None, None, None), self._options)
+    def _resolved(self, index: int) -> Choice:
+        return resolve_stream_mode(pick(self._choices, index), (None, None, None), self._options)
 
     def _source(self, index: int) -> _core.Source | None:
         choice = pick(self._choices, index)
-        if not decoding.has_routing(choice, required=False):
+        if not has_routing(choice, required=False):
             return None
         options = self._options if self._options.has_layout else _ANY_SHAPE
         if choice.prompt_payload is not None:
             return to_source(choice.prompt_payload, PROMPT_PAYLOAD, options)
         return to_source(choice.payload, choice.field, options)
 
-    def _with(self, options: RoutingOptions) -> _core.Options:
+    def _with(self, options: ChoiceKeywords) -> _core.Options:
         if not options:
             return self._options
-        if unknown := options.keys() - RoutingOptions.__optional_keys__:
+        if unknown := options.keys() - ChoiceKeywords.__optional_keys__:
             name = min(unknown)
             hint = ": pass it to read, aread or Reader" if name in Options.__optional_keys__ else ""
             raise TypeError(f"got an unexpected keyword argument {name!r}{hint}")
