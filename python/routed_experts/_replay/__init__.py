@@ -1,6 +1,7 @@
 """What the replay adapters share. It knows torch, but no model library.
 
 An adapter subclasses `Replay`, and tells its `Attachment` when the model is called and what each router chose.
+A *block* is the body of `with force(...)` or `with capture()`, and a *pass* is one forward call of the model.
 """
 
 try:

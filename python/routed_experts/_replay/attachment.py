@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .. import MoeLayout, RoutingError
+from .._values.public_name import publish
 from . import graph
 from .blocks import Blocks
 from .call import Call
@@ -20,6 +21,14 @@ from .passes import Pass
 
 class UnsupportedModelError(RoutingError):
     """The model's routers cannot be found, or work in a way that replay would get wrong."""
+
+
+publish("routed_experts.torch", UnsupportedModelError)
+
+_SHARED_CHECKPOINT = (
+    "one checkpoint holds several calls of the model, and its recompute cannot tell their routing apart. "
+    "Give each call a checkpoint of its own, or checkpoint the layers"
+)
 
 
 class _Thread(threading.local):
@@ -74,10 +83,11 @@ class Attachment:
 
     def begin(self, call: Call) -> None:
         """The model is called. Raises if the call does not fit the routing that is forced."""
-        if graph.is_in_backward():
-            return
-        self.abandon()
-        self._thread.running = Pass(self.layout, call, self.blocks.current())
+        if not graph.is_in_backward():
+            self.abandon()
+            self._thread.running = Pass(self.layout, call, self.blocks.current())
+        elif self._has_forced and graph.is_second_call(self):
+            raise RoutingError(_SHARED_CHECKPOINT)
 
     def end(self, output: Any) -> None:
         """The model has returned. `output` is None if it raised."""
@@ -89,52 +99,61 @@ class Attachment:
         if current.is_watched and (missed := set(current.call.layers) - current.layers_run):
             raise RoutingError(f"the router of layer {min(missed)} did not run. Was it replaced after RouterReplay()?")
         current.finish(self.metrics)
-        if current.may_repeat:
-            graph.mark(output, self, current, self._refuse_if_removed if current.rows else lambda _: None)
+        if current.may_be_recomputed:
+            graph.tag(output, self, current, self._refuse_if_removed if current.is_forced else lambda _: None)
 
     def abandon(self) -> None:
         """Forgets this thread's pass. After a KeyboardInterrupt, torch calls no hook that could end it."""
         self._thread.running = None
 
-    def abandon_if_idle(self) -> None:
-        """An interrupted pass that was in no block must not take in the calls of a later block."""
+    def abandon_if_unwatched(self) -> None:
+        """A pass that was interrupted outside any block still counts as running, and would hide a new block."""
         if self._thread.running is not None and not self._thread.running.is_watched:
             self.abandon()
 
     def is_watching(self) -> bool:
-        """Whether `choose` has anything to do for a router that runs now. Asking first is optional."""
+        """Whether a router that runs now is forced or captured. If not, it need not call `choose`."""
         if graph.is_in_backward():
             # Also after a mere capture: a recompute must save the same tensors as its forward pass.
-            return (repeated := self._repeated_pass()) is not None and repeated.is_watched
+            return (recomputed := self._recomputed_pass()) is not None and recomputed.is_watched
         if (current := self._running_pass()) is None:
-            return any(block.arrange for block in self.blocks.current())
+            return any(block.forcing for block in self.blocks.current())
         return current.is_watched
 
-    def choose(self, layer: int, own: torch.Tensor) -> torch.Tensor:
-        """The experts for a router whose own choice is `own`, `[rows, top_k]`. Nothing here waits for the device."""
-        if graph.is_in_backward():
-            repeated = self._repeated_pass()
-            self.recomputes += 1
-            return own if repeated is None else repeated.repeat(layer, own)
-        current = self._running_pass() or Pass(self.layout, None, self.blocks.current())
-        self._has_forced |= current.rows is not None
-        return current.choose(layer, own)
+    def choose(self, layer: int, scores: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+        """The experts that a router must use. Nothing here waits for the device.
+
+        Args:
+            layer: The router's layer.
+            scores: `[tokens, experts]`: what the router ranks the experts by, before it masks any group of them.
+            own: `[tokens, top_k]`: the experts that it has chosen.
+        """
+        if not graph.is_in_backward():
+            current = self._running_pass() or Pass(self.layout, None, self.blocks.current())
+            self._has_forced |= current.is_forced
+            return current.choose(layer, scores, own)
+        self.recomputes += 1
+        if (recomputed := self._recomputed_pass()) is None or not recomputed.is_forced:
+            return own
+        if (experts := recomputed.experts_used[layer]).shape != own.shape:
+            raise RoutingError(_SHARED_CHECKPOINT)
+        return experts.long()
 
     def _running_pass(self) -> Pass | None:
         current = self._thread.running
         if current is not None and current.has_gradients and graph.is_checkpointed():
-            current.may_repeat = True
+            current.may_be_recomputed = True
         return current
 
-    def _repeated_pass(self) -> Pass | None:
-        repeated: Pass | None = graph.running_mark(self)
-        if repeated is None and self._has_forced:
+    def _recomputed_pass(self) -> Pass | None:
+        recomputed: Pass | None = graph.running_tag(self)
+        if recomputed is None and self._has_forced:
             raise RoutingError(
-                "a router ran again during backward, and its forward pass cannot be told. Either the model's call did "
-                "not return, its layers were called by themselves, or a reentrant checkpoint holds the whole model or "
-                "another checkpoint. For the last two, pass use_reentrant=False"
+                "a router ran again during backward, and its forward pass cannot be told. Either one checkpoint holds "
+                "several calls of the model, a call did not return, the layers were called by themselves, or a "
+                "reentrant checkpoint holds the whole model or another checkpoint: then pass use_reentrant=False"
             )
-        return repeated
+        return recomputed
 
     def _refuse_if_removed(self, _: object) -> None:
         if self.is_removed:

@@ -1,4 +1,4 @@
-"""What an adapter tells about one call of its model."""
+"""What an adapter reports about one call of its model."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .. import AlignmentError
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -16,10 +18,10 @@ class Call:
 
     Attributes:
         layers: The model's number of each layer whose router this call runs, in order.
-        shape: `(lines, tokens)`. Each router gets one row for each cell. None if the input does not show it.
+        shape: `(batch rows, tokens in each)`, as the routers get them. None if the input does not show it.
         input_ids: The call's tokens, if it has any. A capture compares them, and need not understand their layout.
         attention_mask: In `shape`, and zero at padding. None if the call has no such mask.
-        is_sequence_major: Whether a router's rows go position by position, and not line by line.
+        is_sequence_major: Whether a router sees the first token of every batch row, then the second, and so on.
     """
 
     layers: tuple[int, ...]
@@ -34,5 +36,22 @@ class Call:
             return np.ones(self.shape or (0, 0), np.bool_)
         return np.asarray(self.attention_mask.bool().cpu())
 
-    def in_router_order(self, cells: NDArray[Any]) -> NDArray[Any]:
-        return (cells.T if self.is_sequence_major else cells).ravel()
+    def in_router_order(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Flattens an array that has `shape`."""
+        return (values.T if self.is_sequence_major else values).ravel()
+
+
+def is_padding(tokens: NDArray[Any]) -> bool:
+    """Trainers pad with 0, with the tokenizer's padding token, or with both."""
+    others = tokens[tokens != 0]
+    return bool((others == others[:1]).all())
+
+
+def check_padding(uncovered: NDArray[Any]) -> None:
+    """Raises if the unmasked tokens that no sample covers are text, which would be trained on without replay."""
+    if not is_padding(uncovered):
+        raise AlignmentError(
+            f"input_ids: {len(uncovered)} tokens belong to no sample, and are not padding, which is masked out or "
+            "holds only 0 and one other id. A sample is absent, or cut short",
+            field="input_ids",
+        )

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from .. import AlignmentError, MoeLayout, RoutingError
+from .._values.token_ids import token_mismatch
 from .call import Call
-from .rows import Arrange, Rows
+from .forced import Arrange, ForcedRouting
 
 
 @dataclass(frozen=True, eq=False)
 class CapturedPass:
-    """`choices` is `[the call's layers, rows, top_k]`, and narrow."""
+    """`choices` is `[the call's layers, tokens in the routers' order, top_k]`, of the `narrow_type`."""
 
     layout: MoeLayout
     call: Call
@@ -23,53 +24,52 @@ class CapturedPass:
     @classmethod
     def of(cls, layout: MoeLayout, call: Call, choices: list[torch.Tensor]) -> CapturedPass:
         """Copies the tokens too, because a trainer may fill the same tensors with its next batch."""
-        lines, tokens = call.shape or (1, len(choices[0]) if choices else 0)
+        batch_rows, tokens = call.shape or (1, len(choices[0]) if choices else 0)
         input_ids, mask = (None if t is None else t.detach().clone() for t in (call.input_ids, call.attention_mask))
-        copy = Call(call.layers, (lines, tokens), input_ids, mask, call.is_sequence_major)
+        copy = Call(call.layers, (batch_rows, tokens), input_ids, mask, call.is_sequence_major)
         if not choices:
-            return cls(layout, copy, torch.empty(0, lines * tokens, layout.top_k, dtype=torch.uint8, device="cpu"))
+            return cls(layout, copy, torch.empty(0, batch_rows * tokens, layout.top_k, dtype=torch.uint8, device="cpu"))
         return cls(layout, copy, torch.stack([own.to(choices[0].device) for own in choices]))
 
     def by_token(self) -> torch.Tensor:
-        (lines, tokens), layout = self.call.shape or (0, 0), self.layout
-        ids = self.choices.new_zeros((lines, tokens, layout.layers, layout.top_k), dtype=torch.long)
+        (batch_rows, tokens), layout = self.call.shape or (0, 0), self.layout
+        ids = self.choices.new_zeros((batch_rows, tokens, layout.layers, layout.top_k), dtype=torch.long)
         in_router_order = ids.transpose(0, 1) if self.call.is_sequence_major else ids
         for layer, own in zip(self.call.layers, self.choices, strict=True):
             in_router_order[:, :, layer] = own.view(*in_router_order.shape[:2], layout.top_k)
         return ids
 
-    def arrange(self, call: Call | None) -> Rows:
+    def arrange(self, call: Call | None) -> ForcedRouting:
         if call is not None:
             self._check_same_input(call)
         attended = self.call.attended()
         sample = self.call.in_router_order(np.where(attended, np.arange(len(attended))[:, None], -1))
-        return Rows(self.choices, np.ones(len(sample), np.bool_), sample, sample >= 0)
+        return ForcedRouting(self.choices, np.ones(len(sample), np.bool_), sample, sample >= 0)
 
     def _check_same_input(self, call: Call) -> None:
-        held = self.call
-        for name, expected, got in (("layers", held.layers, call.layers), ("shape", held.shape, call.shape)):
+        captured_call = self.call
+        for name in ("layers", "shape"):
+            expected, got = getattr(captured_call, name), getattr(call, name)
             if got is not None and got != expected:
                 problem = f"the capture is of a call with {name} {expected}, got {got}"
-                raise AlignmentError(
-                    problem, field="input_ids" if name == "shape" else name, expected=expected, got=got
-                )
-        if held.input_ids is None or call.input_ids is None:
+                field = "input_ids" if name == "shape" else name
+                raise AlignmentError(problem, field=field, expected=expected, got=got)
+        if captured_call.input_ids is None or call.input_ids is None:
             return
-        captured, given = (np.asarray(tokens.cpu()) for tokens in (held.input_ids, call.input_ids))
+        captured, given = (np.asarray(tokens.cpu()) for tokens in (captured_call.input_ids, call.input_ids))
         if captured.shape != given.shape:
             problem = f"input_ids: the capture has shape {captured.shape}, got {given.shape}"
             raise AlignmentError(problem, field="input_ids", expected=captured.shape, got=given.shape)
         differs = captured != given
-        if captured.shape == held.shape:
-            attended = held.attended()
+        if captured.shape == captured_call.shape:
+            attended = captured_call.attended()
             if (attended != call.attended()).any():
                 raise AlignmentError("attention_mask: the capture has other padding", field="attention_mask")
             differs &= attended
         if differs.any():
             place = np.argwhere(differs)[0].tolist()
-            token, other = int(captured[*place]), int(given[*place])
-            problem = f"input_ids: the capture has token {token} at {place}, got {other}"
-            raise AlignmentError(problem, field="input_ids", expected=token, got=other, position=place[-1])
+            tokens = {"expected": captured[*place], "got": given[*place], "position": place[-1]}
+            raise token_mismatch("input_ids", **tokens, place=f"at {place}", cause="The capture is of other tokens")
 
 
 class Capture:

@@ -1,10 +1,9 @@
-"""Counts how forced experts compare with the routers' own choices."""
+"""Counts how the recorded experts compare with the routers' own choices, without waiting for the device."""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,60 +11,85 @@ from numpy.typing import NDArray
 from torch import distributed
 
 from .. import MoeLayout
-from .foreign import foreign_routing_in
-from .rows import Rows, to_device
+from .blocks import Forcing
+from .forced import ForcedRouting, to_device
+from .guard import ForeignRoutingWarning, warning_for
 
-_COUNTS = 8
+_TOTALS = 9  # the number of totals that `PassCounts.add_to` writes and `Metrics.take` reads
 # Routers are counted together, until they have this many ids. Each operation has a fixed cost, which small passes feel.
 _IDS_AT_ONCE = 1 << 17
+# Beyond this many passes, the oldest are summed up unasked, so that a loop that never takes the metrics does not leak.
+_MAX_UNREAD_PASSES = 32
 
 
 class PassCounts:
-    """The counts of one pass. They are made on the routers' devices, and nothing waits for those until `fetch`."""
+    """The counts of one pass. They are made on the routers' device, and stay there until somebody asks."""
 
-    def __init__(self, rows: Rows, layout: MoeLayout) -> None:
-        self.sample = np.where(rows.is_forced, rows.sample, -1)  # -1 in the rows that do not count
-        self.rows_needed = np.count_nonzero(rows.needs_row)
-        self.rows_had = np.count_nonzero(rows.needs_row & rows.is_forced)
-        self.routers = 0
-        self._layout = layout
-        self._waiting: dict[int, torch.Tensor] = {}
-        self._is_counted: dict[torch.device, torch.Tensor] = {}
-        self._by_row: dict[torch.device, torch.Tensor] = {}
-        self._loads: list[tuple[list[int], torch.Tensor]] = []
+    def __init__(self, routing: ForcedRouting, forcing: Forcing, layout: MoeLayout) -> None:
+        self._is_counted = routing.has_row & (routing.sample >= 0)
+        self._sample = routing.sample
+        self._rows_needed = np.count_nonzero(routing.needs_row)
+        self._rows_had = np.count_nonzero(routing.needs_row & routing.has_row)
+        self._layout, self._samples, self._is_guarded = layout, forcing.samples, forcing.is_guarded
+        self._layers: list[int] = []
+        self._uncounted: list[torch.Tensor] = []
+        self._loads: list[torch.Tensor] = []
+        self._by_token: torch.Tensor | None = None
+        self._result: torch.Tensor | None = None  # all the counts in one tensor. None if no router ran
+        self._copied: torch.Event | None = None
 
-    def add(self, layer: int, own: torch.Tensor, experts: torch.Tensor) -> None:
-        if any(other.device != own.device for other in self._waiting.values()):
-            self.count_waiting()
-        self.routers += 1
-        self._waiting[layer] = torch.stack([own, experts])  # a copy, since a compiled graph reuses their memory
-        if len(self._waiting) * own.numel() >= _IDS_AT_ONCE:
-            self.count_waiting()
+    def add(self, layer: int, choices: torch.Tensor) -> None:
+        """`choices` is `[2, tokens, top_k]`: a router's own experts, and the recorded ones."""
+        if self._uncounted and self._uncounted[0].device != choices.device:
+            self._count()
+        self._layers.append(layer)
+        self._uncounted.append(choices)
+        if len(self._uncounted) * choices.numel() >= 2 * _IDS_AT_ONCE:
+            self._count()
 
-    def count_waiting(self) -> None:
-        if not self._waiting:
-            return
-        layers, num_experts = list(self._waiting), self._layout.num_experts
-        own, experts = torch.stack(list(self._waiting.values()), dim=1).unbind()  # [routers, rows, top_k]
-        self._waiting, device = {}, own.device
+    def _count(self) -> None:
+        own, recorded = torch.stack(self._uncounted, dim=1)  # each is [routers, tokens, top_k]
+        self._uncounted, num_experts = [], self._layout.num_experts
         is_own = own.new_zeros((*own.shape[:2], num_experts), dtype=torch.uint8).scatter_(2, own, 1)
-        shared = is_own.gather(2, experts).sum(2, dtype=torch.int32)
-        by_row = torch.stack([shared, shared != self._layout.top_k]).sum(1, dtype=torch.int32)
-        self._by_row[device] = by_row + self._by_row[device] if device in self._by_row else by_row
+        shared = is_own.gather(2, recorded).sum(2, dtype=torch.int32)
+        by_token = torch.stack([shared, shared != self._layout.top_k]).sum(1, dtype=torch.int32)
+        self._by_token = by_token if self._by_token is None else by_token + to_device(self._by_token, own.device)
 
-        if device not in self._is_counted:
-            self._is_counted[device] = to_device(self.sample >= 0, device)
-        weights = self._is_counted[device][:, None].expand_as(experts).long().flatten(1)
+        weights = to_device(self._is_counted, own.device)[:, None].expand_as(recorded).int().flatten(1)
         # Not bincount, which reads its size back from the device.
-        loads = experts.new_zeros(len(layers), num_experts).scatter_add_(1, experts.flatten(1), weights)
-        self._loads.append((layers, loads))
+        self._loads.append(weights.new_zeros(len(own), num_experts).scatter_add_(1, recorded.flatten(1), weights))
 
-    def fetch(self, loads: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Adds to `loads`. Gives each row's forced experts that were also chosen, and its routers that differ."""
-        for layers, part in self._loads:
-            loads[layers] += part.cpu().numpy()
-        by_row = sum((part.cpu().numpy() for part in self._by_row.values()), np.zeros((2, len(self.sample)), np.int64))
-        return np.asarray(by_row * (self.sample >= 0))
+    def finish(self, is_rejected: torch.Tensor | None) -> None:
+        if self._uncounted:
+            self._count()
+        if (by_token := self._by_token) is not None:
+            parts = [by_token, torch.zeros_like(by_token[0]) if is_rejected is None else is_rejected, *self._loads]
+            self._result = torch.cat([to_device(part, by_token.device).flatten() for part in parts])
+        self._by_token, self._loads = None, []
+
+    def is_on_host(self) -> bool:
+        """Whether `add_to` would not wait. The first call starts the copy to the host."""
+        if self._result is not None and not self._result.is_cpu:
+            device, self._result = self._result.device, self._result.to("cpu", non_blocking=True)
+            self._copied = torch.accelerator.current_stream(device).record_event()
+        return self._copied is None or self._copied.query()
+
+    def add_to(self, totals: NDArray[np.int64], loads: NDArray[np.int64]) -> ForeignRoutingWarning | None:
+        """Waits for the device, and adds this pass to the sums. Gives the warning that it has earned, if any."""
+        totals[:3] += np.array([1, self._rows_needed, self._rows_had])
+        if self._result is None:
+            return None
+        if self._copied is not None:
+            self._copied.synchronize()
+        by_token, by_expert = np.split(self._result.cpu().numpy(), [3 * len(self._sample)])
+        loads[self._layers] += by_expert.reshape(len(self._layers), -1)
+        shared, differing, is_rejected = by_token.reshape(3, -1).compress(self._is_counted, axis=1)
+        tokens, rejected = len(shared), np.count_nonzero(is_rejected)
+        routers = tokens * len(self._layers)
+        totals[3:] += np.array([tokens, rejected, np.count_nonzero(differing), routers, differing.sum(), shared.sum()])
+        if not rejected:
+            return None
+        return warning_for(is_rejected != 0, self._sample[self._is_counted], self._samples, self._is_guarded)
 
 
 class Metrics:
@@ -74,41 +98,47 @@ class Metrics:
     def __init__(self, layout: MoeLayout) -> None:
         self._layout = layout
         self._lock = threading.Lock()
-        self._unfetched: deque[PassCounts] = deque()
-        # The counts that `take` names, and then each layer's loads. One array, for one reduction over the ranks.
-        self._sums = np.zeros(_COUNTS + layout.layers * layout.num_experts, np.int64)
+        self._unread: deque[PassCounts] = deque()
+        self._warnings: list[Warning] = []
+        # The totals, and then each layer's load on each expert. One array takes one reduction over the ranks.
+        self._sums = np.zeros(_TOTALS + layout.layers * layout.num_experts, np.int64)
 
     def add(self, counts: PassCounts) -> None:
-        counts.count_waiting()
-        self._unfetched.append(counts)
-
-    def fetch(self) -> list[Warning]:
-        """Waits for the devices, and sums the passes so far. Gives a warning for each that had foreign routing."""
-        found = []
         with self._lock:
-            while self._unfetched:
-                counts = self._unfetched.popleft()
-                shared, differing = counts.fetch(self._sums[_COUNTS:].reshape(self._layout.layers, -1))
-                tokens = np.count_nonzero(counts.sample >= 0) if counts.routers else 0
-                forced = (1, counts.rows_needed, counts.rows_had, tokens, tokens * counts.routers)
-                self._sums[:_COUNTS] += np.array([*forced, np.count_nonzero(differing), differing.sum(), shared.sum()])
-                if tokens:
-                    overlap = shared / (counts.routers * self._layout.top_k)
-                    found += foreign_routing_in(overlap, counts.sample, self._layout)
+            self._unread.append(counts)
+            while len(self._unread) > _MAX_UNREAD_PASSES and self._unread[0].is_on_host():
+                self._read_oldest()
+            if len(self._unread) > _MAX_UNREAD_PASSES + 1:
+                self._unread[-1 - _MAX_UNREAD_PASSES].is_on_host()  # its copy must not queue behind the oldest one's
+
+    def _read_oldest(self) -> None:
+        totals, loads = self._sums[:_TOTALS], self._sums[_TOTALS:].reshape(self._layout.layers, -1)
+        if warning := self._unread.popleft().add_to(totals, loads):
+            self._warnings.append(warning)
+
+    def take_warnings(self) -> list[Warning]:
+        """The warnings of the passes that have been read so far."""
+        with self._lock:
+            found, self._warnings = self._warnings, []
         return found
 
-    def take(self, group: Any) -> dict[str, float]:
-        """The metrics of the passes that were fetched."""
+    def take(self, group: distributed.ProcessGroup | None) -> dict[str, float]:
+        """Waits for the device, and gives the metrics of all passes since the last call."""
         with self._lock:
+            while self._unread:
+                self._read_oldest()
             sums, self._sums = self._sums, np.zeros_like(self._sums)
         if group is not None:
             sums = _summed_over(group, sums)
-        passes, needed, had, tokens, routers, tokens_differing, routers_differing, shared = sums[:_COUNTS].tolist()
+        passes, needed, had, tokens, rejected, tokens_differing, routers, routers_differing, shared = sums[
+            :_TOTALS
+        ].tolist()
         metrics = {"routing/forced_fraction": had / needed if needed else 1.0} if passes else {}
         if routers:
-            loads = sums[_COUNTS:].reshape(self._layout.layers, -1)
+            loads = sums[_TOTALS:].reshape(self._layout.layers, -1)
             busiest_share = (loads.max(axis=1) / np.maximum(loads.sum(axis=1), 1)).max()
             metrics |= {
+                "routing/rejected_fraction": rejected / tokens,
                 "routing/router_mismatch": routers_differing / routers,
                 "routing/token_mismatch": tokens_differing / tokens,
                 "routing/overlap": shared / (routers * self._layout.top_k),
@@ -117,7 +147,7 @@ class Metrics:
         return metrics
 
 
-def _summed_over(group: Any, sums: Any) -> Any:
+def _summed_over(group: distributed.ProcessGroup, sums: NDArray[np.int64]) -> NDArray[np.int64]:
     # The configuration reads as "cpu:gloo,cuda:nccl". NCCL alone takes no tensor on the host.
     kinds = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
     tensor = torch.from_numpy(sums).to("cpu" if "cpu" in kinds else kinds[0])

@@ -1,4 +1,4 @@
-"""One forward pass: the experts that its routers get, and get again in a recompute."""
+"""One forward pass: the experts that its routers get, and get again when a checkpoint recomputes them."""
 
 from __future__ import annotations
 
@@ -8,53 +8,58 @@ from .. import MoeLayout
 from .blocks import Block
 from .call import Call
 from .capture import CapturedPass
+from .forced import narrow_type, to_device
+from .guard import is_implausible
 from .metrics import Metrics, PassCounts
-from .rows import Rows, narrow_type
 
 
 class Pass:
-    """`call` is None for a router that is called by itself, which is forced but neither captured nor counted."""
+    """`call` is None for a router that runs by itself, which is forced but neither captured nor counted."""
 
     def __init__(self, layout: MoeLayout, call: Call | None, blocks: list[Block]) -> None:
         self.call = call
         self.has_gradients = torch.is_grad_enabled()
-        self.may_repeat = False
+        self.may_be_recomputed = False
         self.layers_run: set[int] = set()
-        self.rows: Rows | None = None
+        self.experts_used: dict[int, torch.Tensor] = {}  # by layer, and only if the pass may be recomputed
         self._layout = layout
         self._narrow = getattr(torch, narrow_type(layout))
         self._routers = {layer: index for index, layer in enumerate(call.layers if call else layout.moe_layers)}
         self._captures = [block.capture for block in blocks if block.capture is not None and call]
         self._own: dict[int, torch.Tensor] = {}
-        self._unforced: dict[int, torch.Tensor] = {}
-        self._counts: PassCounts | None = None
+        self._is_rejected: torch.Tensor | None = None
         for block in blocks:
             block.is_used = True
-        if forcing := [arrange for block in blocks if (arrange := block.arrange)]:
-            self.rows = forcing[-1](call)
-        if self.rows is not None and call is not None:
-            self._counts = PassCounts(self.rows, layout)
-        self.is_watched = self.rows is not None or bool(self._captures)
+        self._forcing = next((block.forcing for block in reversed(blocks) if block.forcing), None)
+        self._routing = self._forcing.arrange(call) if self._forcing else None
+        self._counts = (
+            PassCounts(self._routing, self._forcing, layout) if call and self._routing and self._forcing else None
+        )
+        self.is_forced = self._forcing is not None
+        self.is_watched = self.is_forced or bool(self._captures)
 
-    def choose(self, layer: int, own: torch.Tensor) -> torch.Tensor:
+    def choose(self, layer: int, scores: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
         self.layers_run.add(layer)
         if self._captures:
             self._own[layer] = own.to(self._narrow, copy=True)
-        if self.rows is None:
+        if self._forcing is None or self._routing is None:
             return own
-        experts = self.rows.experts(self._routers[layer], own)
-        if self.may_repeat:
-            self._unforced[layer] = own.index_select(0, self.rows.on(own.device).unforced).to(self._narrow)
+        experts = self._routing.experts(self._routers[layer], own)
+        choices = torch.stack([own, experts])
         if self._counts is not None:
-            self._counts.add(layer, own, experts)
+            self._counts.add(layer, choices)
+        if self._forcing.is_judged:
+            # A wrong row looks plausible to some routers by chance, so a token stays rejected for the rest of the pass.
+            is_rejected = is_implausible(scores, choices)
+            if self._is_rejected is not None:
+                is_rejected |= to_device(self._is_rejected, own.device)
+            self._is_rejected = is_rejected
+            if self._forcing.is_guarded:
+                experts = torch.where(is_rejected[:, None], own, experts)
+        if self.may_be_recomputed:
+            # Deciding again would not do: near a tie, a recompute's scores can fall the other way.
+            self.experts_used[layer] = experts.to(self._narrow)
         return experts
-
-    def repeat(self, layer: int, own: torch.Tensor) -> torch.Tensor:
-        """What `choose` gave. Near a tie, a recompute's own choice can differ from that of its forward pass."""
-        if self.rows is None:
-            return own
-        experts = self.rows.experts(self._routers[layer], own)
-        return experts.index_copy_(0, self.rows.on(own.device).unforced, self._unforced[layer].long())
 
     def finish(self, metrics: Metrics) -> None:
         """Hands over the results, and drops all that a recompute does not need."""
@@ -63,5 +68,7 @@ class Pass:
             for capture in self._captures:
                 capture._passes.append(captured)
         if self._counts is not None:
+            self._counts.finish(self._is_rejected)
             metrics.add(self._counts)
-        self.call, self._captures, self._own, self._counts = None, [], {}, None
+        self.call = self._forcing = self._routing = self._counts = self._is_rejected = None
+        self._captures, self._own = [], {}

@@ -6,29 +6,28 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
 
-import numpy as np
+from torch.distributed import ProcessGroup
 
-from .. import Batch, MissingRoutingError, MoeLayout, RoutedExperts, RoutingError, Sample, Shard
+from .. import Batch, MoeLayout, RoutedExperts, RoutingError, Sample, Shard
+from .._values.options import OnMissing, fills_missing
 from .attachment import Attachment
-from .blocks import Block
+from .blocks import Block, Forcing
 from .capture import Capture
-from .rows import Arrange
+from .forced import Arrange
 
 
 class Replay(ABC):
     """A handle on a model's attachment. An adapter says how routing is arranged for its model's calls."""
 
-    def __init__(self, attachment: Attachment) -> None:
-        self._attachment = attachment
+    _unused_block_advice: str
+
+    def __init__(self, attachment: Attachment, guard: bool) -> None:
+        self._attachment, self._guard = attachment, guard
 
     @abstractmethod
-    def _prepare(self, routing: Any) -> Arrange:
-        """Runs as a `force` block is entered. A list is of `Sample`s, and its missing routing has been allowed."""
-
-    def _report_unused_block(self) -> None:
-        warnings.warn("nothing was replayed: the model did not run inside the force() block", stacklevel=4)
+    def _prepare(self, routing: object, on_missing: OnMissing) -> Arrange:
+        """Checks the routing as a `force` block is entered. If it is a list, it holds only `Sample`s."""
 
     @property
     def layout(self) -> MoeLayout:
@@ -40,38 +39,43 @@ class Replay(ABC):
         self,
         batch: Iterable[Sample] | Capture | Batch | Shard | Sample | RoutedExperts,
         *,
-        on_missing: Literal["raise", "fill"] = "raise",
+        on_missing: OnMissing = "raise",
     ) -> Iterator[None]:
         """Within the block, each token goes to its recorded experts. Their weights still come from the router.
 
-        A token without a real row keeps the router's own choice. Backward may run after the block, and after other
-        blocks, also with gradient checkpointing. The block belongs to the asyncio task that entered it.
+        A router chooses for itself where a token has no row, or the guard has rejected it. Backward may run after the
+        block, and after other blocks, also with gradient checkpointing. The block belongs to the asyncio task that
+        entered it.
 
         Args:
             batch: The `Sample`s of the model's input, in its order, or a `Capture` of one pass over the same input.
-                For transformers, also a `Batch`, a `Shard`, one `Sample` or a `RoutedExperts` in the input's shape.
-            on_missing: With "fill", a sample may have no routing at all.
+                Outside Megatron, also one `Sample`, or a `Batch`, a `Shard` or a `RoutedExperts` in the input's shape.
+            on_missing: With "fill", any token may lack its row. Otherwise only a sample's last token may.
 
         Raises:
-            AlignmentError: The routing has another layout. Or, when the model is called, its tokens are other ones.
-            InvalidRoutingError: A real row repeats an id, or names an expert that the model lacks.
-            MissingRoutingError: A sample has no routing at all.
-            RoutingError: A capture does not hold exactly one pass, or `remove` has been called.
+            AlignmentError: The routing has another layout, or starts late. Or, when the model is called, its tokens
+                are other ones, or it has tokens that no sample covers.
+            InvalidRoutingError: A row repeats an id, or names an expert that the model lacks.
+            MissingRoutingError: A row is missing.
+            RoutingError: The model did not run in the block, a capture does not hold exactly one pass, or `remove`
+                has been called.
         """
         attachment = self._attached()
-        if on_missing not in ("raise", "fill"):
-            raise RoutingError(f"on_missing must be 'raise' or 'fill', got {on_missing!r}", field="on_missing")
-        for warning in attachment.metrics.fetch():
+        fills_missing(on_missing)
+        for warning in attachment.metrics.take_warnings():
             warnings.warn(warning, stacklevel=3)
         if isinstance(batch, Capture):
-            block = Block(batch._prepare(self.layout))
+            block = Block(Forcing(batch._prepare(self.layout)))
         else:
-            block = Block(self._prepare(_checked(batch, may_be_missing=on_missing == "fill")))
+            samples = _samples_in(batch)
+            arrange = self._prepare(batch if samples is None or isinstance(batch, Sample) else samples, on_missing)
+            block = Block(Forcing(arrange, samples or (), is_judged=True, is_guarded=self._guard))
         recomputes = attachment.recomputes
         with self._opened(block):
             yield
         if not block.is_used and attachment.recomputes == recomputes:
-            self._report_unused_block()
+            problem = "nothing was replayed: the model did not run inside the force() block"
+            raise RoutingError(f"{problem}. {self._unused_block_advice}")
 
     @contextmanager
     def capture(self) -> Iterator[Capture]:
@@ -93,23 +97,24 @@ class Replay(ABC):
         with self._opened(Block(capture=seen)):
             yield seen
 
-    def metrics(self, group: Any = None) -> dict[str, float]:
-        """How the forced experts compare with the routers' own choices, over the forced passes since the last call.
+    def metrics(self, group: ProcessGroup | None = None) -> dict[str, float]:
+        """How the recorded experts compare with the routers' own choices, over the forced passes since the last call.
+
+        This waits for the device, so call it once a step.
 
         Args:
             group: A `torch.distributed` group to sum over. Every rank of it must call, even one that forced nothing.
 
         Returns:
-            `forced_fraction`, `router_mismatch`, `token_mismatch`, `overlap` and `max_violation`, each after
-            "routing/". Nothing if no pass was forced, and only the first if no token had a row.
+            `forced_fraction`, `rejected_fraction`, `router_mismatch`, `token_mismatch`, `overlap` and `max_violation`,
+            each after "routing/". Nothing if no pass was forced, and only the first if no token had a row.
 
         Warns:
-            ForeignRoutingWarning: A sample's rows seem to be those of other tokens.
+            ForeignRoutingWarning: So many of a sample's tokens were rejected that its rows seem to be other tokens'.
         """
-        found = self._attachment.metrics.fetch()
         metrics = self._attachment.metrics.take(group)
-        # Only now, so that a warning which is made an error leaves no other rank waiting.
-        for warning in found:
+        # After the sum over the ranks, so that a warning which is turned into an error leaves no other rank waiting.
+        for warning in self._attachment.metrics.take_warnings():
             warnings.warn(warning, stacklevel=2)
         return metrics
 
@@ -125,7 +130,7 @@ class Replay(ABC):
     @contextmanager
     def _opened(self, block: Block) -> Iterator[None]:
         attachment = self._attached()
-        attachment.abandon_if_idle()
+        attachment.abandon_if_unwatched()
         with attachment.blocks.opened(block):
             try:
                 yield
@@ -134,28 +139,14 @@ class Replay(ABC):
                 raise
 
 
-def _checked(routing: Any, may_be_missing: bool) -> Any:
+def _samples_in(routing: object) -> list[Sample] | None:
+    """None if the routing is not given as samples."""
     if isinstance(routing, Sample):
-        samples = [routing]
-    elif isinstance(routing, Iterable) and not hasattr(routing, "shape"):
-        routing = samples = list(routing)
-    else:
-        return routing
+        return [routing]
+    if not isinstance(routing, Iterable) or hasattr(routing, "shape"):
+        return None
+    samples = list(routing)
     for index, sample in enumerate(samples):
         if not isinstance(sample, Sample):
             raise TypeError(f"force takes a list of Samples, but item {index} is of type {type(sample).__name__}")
-        if not may_be_missing and _lacks_routing(sample):
-            problem = f"sample {index} has no routing to force"
-            raise MissingRoutingError(problem, field=f"sample {index}", remedy="fill")
-    return routing
-
-
-def _lacks_routing(sample: Sample) -> bool:
-    """A server that captured nothing may also send a missing row for every token."""
-    for part in sample.routing_parts:
-        ids = np.asarray(part)[: len(part) - part.padding]
-        highest_blank = 0 if ids.shape[2] > 1 else -1
-        # The first row nearly always settles it.
-        if ids.size and (ids[0].max() > highest_blank or ids.max() > highest_blank):
-            return False
-    return sample.routing_shape is None or len(sample) > 1
+    return samples

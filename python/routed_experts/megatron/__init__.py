@@ -2,7 +2,7 @@
 
 from .._replay.attachment import UnsupportedModelError
 from .._replay.capture import Capture
-from .._replay.foreign import ForeignRoutingWarning
+from .._replay.guard import ForeignRoutingWarning
 from ._replay import RouterReplay
 
 __all__ = ["Capture", "ForeignRoutingWarning", "RouterReplay", "UnsupportedModelError"]

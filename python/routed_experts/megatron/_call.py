@@ -20,7 +20,7 @@ class DecoderCall(Call):
     cu_seqlens: torch.Tensor | None  # the bounds of the padded samples before any cut; None if they are not packed
     cp: tuple[int, int]
     sp: tuple[int, int]
-    is_contiguous: bool  # whether the model says that CP is. It may be without saying so
+    is_contiguous: bool  # whether the model declares a contiguous CP cut. If not, the tokens may still show one
 
 
 def read_call(chunk: Chunk, tokens: torch.Tensor | None, hidden_states: Any, packing: Any) -> DecoderCall:
@@ -47,10 +47,10 @@ def read_call(chunk: Chunk, tokens: torch.Tensor | None, hidden_states: Any, pac
 def _router_shape(hidden_states: Any, packing: Any) -> tuple[int, int] | None:
     if not isinstance(hidden_states, torch.Tensor):  # Megatron's own generation wraps them
         return None
-    length, lines = hidden_states.shape[:2]
-    # Megatron folds a packed line into lines of this many tokens, just for its MoE layers.
+    length, batch_rows = hidden_states.shape[:2]
+    # Megatron folds a packed batch row into rows of this many tokens, just for its MoE layers.
     folded = getattr(packing, "tokens_per_sample", None)
-    return (length // folded, folded) if folded and length // folded > 1 else (lines, length)
+    return (length // folded, folded) if folded and length // folded > 1 else (batch_rows, length)
 
 
 def _context_rank(model: Any, packing: Any) -> tuple[int, int]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class _Thread(threading.local):
 
 
 class HookedChunks(Attachment):
-    """A pass is a call of a chunk's decoder, whose input has its final shape. Its tokens are an outer call's."""
+    """A pass is a call of a chunk's decoder, whose input has its final shape. The tokens come from an outer call."""
 
     def __init__(self, layout: MoeLayout, chunks: list[Chunk]) -> None:
         super().__init__(layout, [chunk.model for chunk in chunks])
@@ -34,7 +34,8 @@ class HookedChunks(Attachment):
                 self._hook(module, self._note_tokens, self._forget_tokens)
             self._hook(chunk.model.decoder, partial(self._enter_decoder, chunk), self._leave_decoder)
             for layer, router in chunk.routers.items():
-                self._take_over(layer, router)
+                self._hook(router, partial(self._enter_router, layer), _leave_router)
+                self.on_remove.append(partial(_leave_router, router))
 
     def _hook(self, module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
         self.on_remove.append(module.register_forward_pre_hook(before, with_kwargs=True).remove)
@@ -58,23 +59,32 @@ class HookedChunks(Attachment):
     def _leave_decoder(self, _: nn.Module, __: object, output: Any) -> None:
         self.end(output)
 
-    def _take_over(self, layer: int, router: Any) -> None:
-        """A router asks the object in its `router_replay` for its top-k. Megatron's own object is left in place."""
-        if router.router_replay is None:
-            router.router_replay = SimpleNamespace(router_replay_action=None, get_replay_topk=_own_top_k)
-            self.on_remove.append(partial(setattr, router, "router_replay", None))
-        asked = router.router_replay
-        asked.get_replay_topk = partial(self._top_k, layer, asked.get_replay_topk)
-        self.on_remove.append(partial(delattr, asked, "get_replay_topk"))
+    def _enter_router(self, layer: int, router: Any, *_: object) -> None:
+        """A router asks the object in its `router_replay` for its top-k, and uses its fastest kernels if that is None.
 
-    def _top_k(
-        self, layer: int, own_top_k: _TopK, scores: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        values, own = own_top_k(scores, *args, **kwargs)
-        if not self.is_watching():
-            return values, own
-        experts = self.choose(layer, own)
+        So we put ours there only while the router runs in a watched pass, or in the recompute of one.
+        """
+        _leave_router(router)  # in case an interrupt kept that hook from running
+        if self.is_watching():
+            router.router_replay = _Answer(partial(self.choose, layer), router.router_replay)
+
+
+@dataclass
+class _Answer:
+    """Stands in for Megatron's own replay object, which is `original` if the router had one."""
+
+    choose: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    original: Any
+
+    def get_replay_topk(self, scores: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        own_top_k = _own_top_k if self.original is None else self.original.get_replay_topk
+        experts = self.choose(scores, own_top_k(scores, *args, **kwargs)[1])
         return scores.gather(1, experts), experts
+
+
+def _leave_router(router: Any, *_: object) -> None:
+    if isinstance(router.router_replay, _Answer):
+        router.router_replay = router.router_replay.original
 
 
 def _own_top_k(

@@ -24,11 +24,9 @@ def _bypasses(config: Any, decoder: Any) -> Iterator[tuple[str, str]]:
         yield "moe_router_fusion", "the fused router never asks for replay. Turn it off"
     if _names(setting("moe_router_load_balancing_type")) & {"sinkhorn", "quantile_balancing"}:
         yield "moe_router_load_balancing_type", "that router never asks for replay. Use an auxiliary loss, or 'none'"
-    drops_tokens = "tokens above the capacity lose the experts that they were given. Set it to None"
-    if setting("moe_expert_capacity_factor") is not None:
-        yield "moe_expert_capacity_factor", drops_tokens
-    if setting("moe_expert_rank_capacity_factor") is not None and setting("moe_flex_dispatcher_backend") == "hybridep":
-        yield "moe_expert_rank_capacity_factor", drops_tokens
+    for capacity in ("moe_expert_capacity_factor", "moe_expert_rank_capacity_factor"):
+        if setting(capacity) is not None:
+            yield capacity, "tokens above the capacity lose the experts that they were given. Set it to None"
     if setting("mlp_chunks_for_training", 1) > 1:
         yield "mlp_chunks_for_training", "a router does not say which chunk it is routing. Set it to 1"
     if setting("overlap_moe_expert_parallel_comm"):
@@ -37,7 +35,7 @@ def _bypasses(config: Any, decoder: Any) -> Iterator[tuple[str, str]]:
         scope = "cuda_graph_modules" if hasattr(config, "cuda_graph_modules") else "cuda_graph_scope"
         covered = _names(setting(scope)) or {"full"}
         if (covered | {graphs}) & _GRAPHS_WITH_ROUTERS:
-            yield "cuda_graph_impl", f"a CUDA graph repeats the routing code unasked. Keep the router out of {scope}"
+            yield "cuda_graph_impl", f"a CUDA graph skips replay's Python code. Keep the router out of {scope}"
     boundary = getattr(decoder, "boundary_layout", None)
     if boundary and config.context_parallel_size > 1 and setting("linear_cp_layout") != boundary:
         yield "linear_cp_layout", f"the routers' tokens are cut in another way than the model's, which is {boundary}"

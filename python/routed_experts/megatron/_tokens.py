@@ -14,13 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import AlignmentError, RoutingError, Sample, Shard, Sharding
+from .._replay.call import check_padding
+from .._values.token_ids import common_prefix, token_mismatch
 from ._call import DecoderCall
 
 Split = Literal["zigzag", "contiguous"]
 
 
 class TokenCheck:
-    """`cut` is `shard` with this call's options, and `width` is that of its lines, or None if they are packed."""
+    """`cut` is `shard` with this call's options, and `width` is that of its batch rows, or None if it is packed."""
 
     def __init__(self, samples: list[Sample], call: DecoderCall, cut: Callable[..., Shard], width: int | None) -> None:
         self._samples = [Sample(sample.token_ids, None) for sample in samples]  # so that no routing is read
@@ -33,8 +35,9 @@ class TokenCheck:
         if tokens is None:
             return declared
         if tokens.is_nested:
-            lines = np.split(np.asarray(tokens.values().cpu()), tokens.offsets().tolist()[1:-1])
-            self._check_lines(lines, is_padded=False)
+            jagged: Any = tokens
+            rows = np.split(np.asarray(jagged.values().cpu()), jagged.offsets().tolist()[1:-1])
+            self._check_one_per_row(rows, is_padded=False)
             return declared
         given = np.atleast_2d(np.asarray(tokens.cpu()))
         if given.shape != cut_shape:
@@ -43,9 +46,10 @@ class TokenCheck:
         try:
             if call.cp[1] > 1 and not call.is_contiguous:
                 return self._split_that_fits(given)
-            self._padding(given, call.cp, declared)
-        except AlignmentError:
-            # Uncut tokens may have that shape by chance.
+            self._check_cut(given, call.cp, declared)
+        except RoutingError:
+            self._refuse_zigzag_of_whole_row(given)
+            # Uncut tokens may have the shape of cut ones by chance.
             if call.is_first_stage or not self._holds_uncut(given):
                 raise
         return declared
@@ -53,32 +57,43 @@ class TokenCheck:
     def _split_that_fits(self, given: NDArray[Any]) -> Split:
         """slime's all-gather CP is contiguous, and only its tokens show that."""
         try:
-            padding = self._padding(given, self._call.cp, "zigzag")
+            padding = self._check_cut(given, self._call.cp, "zigzag")
         except RoutingError as zigzag_error:
             try:
-                if _is_padding(self._padding(given, self._call.cp, "contiguous")):
-                    return "contiguous"
+                self._check_cut(given, self._call.cp, "contiguous")
             except RoutingError:
                 if not isinstance(zigzag_error, AlignmentError):  # the sizes allow no zigzag at all
                     raise
-            raise zigzag_error from None
+                raise zigzag_error from None
+            return "contiguous"
         # A zigzag also fits if it takes the tokens that differ for padding.
         if padding.any():
             with suppress(RoutingError):
-                other = self._padding(given, self._call.cp, "contiguous")
-                if len(other) < len(padding) and _is_padding(other):
+                if len(self._check_cut(given, self._call.cp, "contiguous")) < len(padding):
                     return "contiguous"
         return "zigzag"
 
-    def _padding(self, given: NDArray[Any], cp: tuple[int, int], split: Split) -> NDArray[Any]:
-        """Verifies all of a CP rank's tokens, so that its TP ranks agree, and gives those that belong to no sample."""
+    def _check_cut(self, given: NDArray[Any], cp: tuple[int, int], split: Split) -> NDArray[Any]:
+        """Verifies all of a CP rank's tokens, so that its TP ranks agree. Gives the padding among them."""
         part = self._cut(self._samples, sharding=Sharding(cp, split=split, width=self._width), layers=())
         part.verify(given)
         padding: NDArray[Any] = given.T.ravel()[part.sample < 0]
-        if self._width is None and not _is_padding(padding):
-            problem = "input_ids: the packed sequences hold more than the samples. A sample is absent, or cut short"
-            raise AlignmentError(problem, field="input_ids")
+        check_padding(padding)
         return padding
+
+    def _refuse_zigzag_of_whole_row(self, given: NDArray[Any]) -> None:
+        """A later stage that gets no tokens could not tell this cut from the usual one, so it is not supported."""
+        rank, size = self._call.cp
+        if self._width is not None or size == 1 or given.size % 2:
+            return
+        whole = np.asarray(self._cut(self._samples, sharding=Sharding(), layers=()).token_ids)
+        mine = whole.reshape(2 * size, -1)[[rank, -1 - rank]].ravel()
+        if (mine >= 0).any() and ((mine == given.ravel()) | (mine < 0)).all():
+            raise AlignmentError(
+                "input_ids: context parallelism cut one zigzag over the whole packed row, as Megatron's own "
+                "use_per_sequence_balancing and dynamic_cp do. Cut a zigzag of each sample, or contiguous blocks",
+                field="input_ids",
+            )
 
     def _holds_uncut(self, given: NDArray[Any]) -> bool:
         with suppress(AlignmentError):
@@ -88,50 +103,36 @@ class TokenCheck:
 
     def _check_uncut(self, given: NDArray[Any]) -> None:
         if self._width is None and len(given) == 1 < len(self._samples):
-            self._padding(given, (0, 1), "contiguous")
+            self._check_cut(given, (0, 1), "contiguous")
         else:
-            self._check_lines(list(given), is_padded=True)
+            self._check_one_per_row(list(given), is_padded=True)
 
-    def _check_lines(self, lines: list[NDArray[Any]], is_padded: bool) -> None:
-        """One line for each sample."""
-        if len(lines) != len(self._samples):
-            problem = f"input_ids: expected a line for each of the {len(self._samples)} samples, got {len(lines)}"
-            raise AlignmentError(problem, field="input_ids", expected=len(self._samples), got=len(lines))
-        # Padding on the left never reaches the routers if the lines are packed, or laid out anew for the first stage.
+    def _check_one_per_row(self, rows: list[NDArray[Any]], is_padded: bool) -> None:
+        if len(rows) != len(self._samples):
+            problem = f"input_ids: expected a batch row for each of the {len(self._samples)} samples, got {len(rows)}"
+            raise AlignmentError(problem, field="input_ids", expected=len(self._samples), got=len(rows))
+        # Padding on the left never reaches the routers if the rows are packed, or laid out anew for the first stage.
         may_start_late = is_padded and (self._width is None or not self._call.is_first_stage)
-        for index, (sample, line) in enumerate(zip(self._samples, lines, strict=True)):
-            start = _start_in(line, sample.token_ids) if may_start_late else 0
-            end = start + len(sample) if is_padded or len(sample) == self._width else None
-            _check_sample(index, sample.token_ids, line[start:end])
+        for index, (sample, row) in enumerate(zip(self._samples, rows, strict=True)):
+            start = _start_in(row, sample.token_ids) if may_start_late else 0
+            is_cut_short = len(sample) == self._width  # the rest of the sample does not reach the routers
+            end = start + len(sample) if is_padded or is_cut_short else len(row)
+            _check_sample(index, sample.token_ids, row[start:end])
+            check_padding(np.concatenate([row[:start], row[:0] if is_cut_short else row[end:]]))
 
 
-def _is_padding(tokens: NDArray[Any]) -> bool:
-    """Trainers pad with 0, with the tokenizer's padding token, or with both."""
-    others = tokens[tokens != 0]
-    return bool((others == others[:1]).all())
-
-
-def _start_in(line: NDArray[Any], tokens: NDArray[np.int32]) -> int:
-    """Where a sample begins in a padded line. If it is not there, the likeliest place, for an error to point at."""
-    found = line.astype(np.int32).tobytes().find(tokens.tobytes())
+def _start_in(row: NDArray[Any], tokens: NDArray[np.int32]) -> int:
+    """Where a sample begins in a padded row. If it is not there, the likeliest place, for an error to point at."""
+    found = row.astype(np.int32).tobytes().find(tokens.tobytes())
     if found >= 0:
         return found // tokens.itemsize
-    return int((line != line[0]).argmax()) if len(line) and line[0] != tokens[0] else 0
+    return int((row != row[0]).argmax()) if len(row) and row[0] != tokens[0] else 0
 
 
 def _check_sample(index: int, expected: NDArray[np.int32], got: NDArray[Any]) -> None:
-    shared = min(len(expected), len(got))
-    if (differs := expected[:shared] != got[:shared]).any():
-        position = int(differs.argmax())
-        token, other = int(expected[position]), int(got[position])
-        raise AlignmentError(
-            f"input_ids: expected token {token} of sample {index}, position {position}, got {other}. "
-            "The tokens were changed, or the samples are in another order",
-            field="input_ids",
-            expected=token,
-            got=other,
-            position=position,
-        )
+    if (at := common_prefix(expected, got)) < min(len(expected), len(got)):
+        cause = "The tokens were changed, or the samples are in another order"
+        raise token_mismatch("input_ids", expected=expected[at], got=got[at], position=at, sample=index, cause=cause)
     if len(expected) != len(got):
-        problem = f"input_ids: sample {index} has {len(expected)} tokens, but its line has {len(got)}"
+        problem = f"input_ids: sample {index} has {len(expected)} tokens, but its batch row has {len(got)}"
         raise AlignmentError(problem, field="input_ids", expected=len(expected), got=len(got))

@@ -1,11 +1,9 @@
-"""Replay recorded routing in a transformers model. Needs torch, which the `torch` extra installs."""
+"""Replay recorded routing in a transformers model, or another torch model. The `torch` extra installs what it needs."""
 
 from .._replay.attachment import UnsupportedModelError
 from .._replay.capture import Capture
-from .._replay.foreign import ForeignRoutingWarning
+from .._replay.guard import ForeignRoutingWarning
+from ._inputs import model_inputs
 from ._replay import RouterReplay
 
-__all__ = ["Capture", "ForeignRoutingWarning", "RouterReplay", "UnsupportedModelError"]
-
-# Pickled exceptions name their class, so these two must not depend on a private module's name.
-ForeignRoutingWarning.__module__ = UnsupportedModelError.__module__ = __name__
+__all__ = ["Capture", "ForeignRoutingWarning", "RouterReplay", "UnsupportedModelError", "model_inputs"]

@@ -1,63 +1,97 @@
-"""Routing that comes already laid out as the model's input: a `Batch`, a `Shard`, or one whole sequence."""
+"""Prepares each form that `force` takes. Most come laid out as the model's input, and only need checking."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import AlignmentError, Batch, InvalidRoutingError, MoeLayout, RoutedExperts, Sample, Shard, Sharding, shard
-from .._replay.call import Call
-from .._replay.rows import Arrange, Rows, narrow_type
+from .. import (
+    AlignmentError,
+    Batch,
+    InvalidRoutingError,
+    MissingRoutingError,
+    MoeLayout,
+    RoutedExperts,
+    Sample,
+    Shard,
+    Sharding,
+    shard,
+)
+from .._replay.call import Call, check_padding
+from .._replay.forced import Arrange, ForcedRouting, narrow_type
+from .._values.options import OnMissing
+from ._samples import prepare_samples
 
 
-def prepare_batch(routing: object, layout: MoeLayout) -> Arrange:
-    if isinstance(routing, Batch):
-        return _from_batch(routing, layout)
-    if isinstance(routing, Shard):
-        return _from_shard(routing, layout)
+def prepare(routing: object, layout: MoeLayout, on_missing: OnMissing) -> Arrange:
+    if isinstance(routing, list):
+        return prepare_samples(routing, layout, on_missing)
     if isinstance(routing, Sample):
-        return _from_sequence(routing, len(routing), layout)
+        return _from_sample(routing, layout, on_missing)
     if isinstance(routing, RoutedExperts):
-        # Without a filler row, nothing says whether the last row is the last token's or the one's before it.
-        tokens = routing.start + len(routing)
-        exact = _from_sequence(routing, tokens, layout)
-        if routing.padding:
-            return exact
-        return lambda call: exact(call) if call and call.shape == (1, tokens) else _one_more(exact(None))(call)
-    raise TypeError(
-        "force takes a list of Samples, a Capture, a Batch, a Shard, a Sample or a RoutedExperts, "
-        f"got {type(routing).__name__}"
-    )
+        return _from_rows(routing, layout, on_missing)
+    if not isinstance(routing, (Batch, Shard)):
+        raise TypeError(
+            "force takes a list of Samples, a Capture, a Batch, a Shard, a Sample or a RoutedExperts, "
+            f"got {type(routing).__name__}"
+        )
+    if on_missing == "raise" and (missing := np.count_nonzero(routing.missing)):
+        raise MissingRoutingError(f"{missing} tokens of the batch have no row", field="batch", remedy="own_choice")
+    return _from_batch(routing, layout) if isinstance(routing, Batch) else _from_shard(routing, layout)
 
 
-def _for_shape(rows: Rows, shape: tuple[int, ...], verify: Callable[[Any], None] | None = None) -> Arrange:
-    def arrange(call: Call | None) -> Rows:
+def _for_shape(routing: ForcedRouting, shape: tuple[int, ...], verify: Callable[[Call], None] | None = None) -> Arrange:
+    def arrange(call: Call | None) -> ForcedRouting:
         if call is not None and call.shape not in (None, shape):
             problem = f"the routing is for input of shape {list(shape)}, got {list(call.shape or ())}"
             raise AlignmentError(problem, field="input_ids", expected=shape, got=call.shape)
-        if call is not None and call.input_ids is not None and verify is not None:
-            verify(call.input_ids)
-        return rows
+        if call is not None and verify is not None:
+            verify(call)
+        return routing
 
     return arrange
 
 
-def _from_sequence(routing: Sample | RoutedExperts, tokens: int, layout: MoeLayout) -> Arrange:
-    mine = shard([routing], [tokens], layout=layout, sharding=Sharding(), on_missing="fill", dtype=narrow_type(layout))
-    return _for_shape(Rows.from_shard(mine), (1, tokens), None if mine.token_ids is None else mine.verify)
+def _verify(given: Batch | Shard, is_padding: NDArray[np.bool_] | None, call: Call) -> None:
+    if call.input_ids is None:
+        return
+    input_ids = np.asarray(call.input_ids.cpu())
+    if given.token_ids is not None:
+        given.verify(input_ids)
+    if is_padding is not None and is_padding.any():
+        check_padding(input_ids[is_padding & call.attended()])
 
 
-def _one_more(rows: Rows) -> Arrange:
-    """For an input with one more token, which has no row."""
-    tokens = len(rows.is_forced) + 1
-    place = np.arange(tokens)
-    has_row = place < tokens - 1
-    longer = Rows(rows.ids, np.append(rows.is_forced, False), np.zeros_like(place), has_row, place * has_row)
-    return _for_shape(longer, (1, tokens))
+def _from_sample(sample: Sample, layout: MoeLayout, on_missing: OnMissing) -> Arrange:
+    """As a list of one. But a lone sample needs no `input_ids` to be found by, if it is the whole input."""
+    as_list = prepare_samples([sample], layout, on_missing)
+
+    def arrange(call: Call | None) -> ForcedRouting:
+        if call is not None and call.input_ids is not None:
+            return as_list(call)
+        return _for_shape(_whole(sample, len(sample), layout, on_missing), (1, len(sample)))(call)
+
+    return arrange
+
+
+def _from_rows(rows: RoutedExperts, layout: MoeLayout, on_missing: OnMissing) -> Arrange:
+    """Without a filler row, only the call shows whether the last row is the last token's, or that of the one before."""
+    end = rows.start + len(rows)
+    longer = None if rows.padding else _for_shape(_whole(rows, end + 1, layout, on_missing), (1, end + 1))
+    exact = _for_shape(_whole(rows, end, layout, on_missing), (1, end))
+    return lambda call: exact(call) if longer is None or (call and call.shape == (1, end)) else longer(call)
+
+
+def _whole(routing: Sample | RoutedExperts, tokens: int, layout: MoeLayout, on_missing: OnMissing) -> ForcedRouting:
+    dtype = narrow_type(layout)
+    whole = shard([routing], [tokens], layout=layout, sharding=Sharding(), on_missing=on_missing, dtype=dtype)
+    return ForcedRouting.from_shard(whole)
 
 
 def _from_batch(batch: Batch, layout: MoeLayout) -> Arrange:
@@ -71,36 +105,37 @@ def _from_batch(batch: Batch, layout: MoeLayout) -> Arrange:
     if copy is None:
         raise _first_fault(ids[is_real.ravel()][:, columns], is_real, layout)
 
+    # The samples are worked out from the masks, because a Batch that was built by hand need not have `sample`.
     real, missing = is_real.ravel(), np.ravel(batch.missing)
     if batch.offsets is None:
         sample = np.repeat(np.arange(len(is_real)), is_real.shape[1])
     else:
         sample = np.searchsorted(batch.offsets, np.arange(len(real)), side="right") - 1
-    sample = np.where(real | missing, sample, -1)
-    # A sample may have a row for its last token. That is where as many tokens have come as it has.
-    earlier = np.cumsum(sample >= 0) - 1
-    marked = np.bincount(sample[sample >= 0], minlength=len(batch.lengths))
-    last_rows = (np.cumsum(marked) - 1)[marked == batch.lengths]
-    needs_row = (sample >= 0) & ~np.isin(earlier, last_rows)
-    rows = Rows(copy, real, sample, needs_row, np.maximum(np.cumsum(real) - 1, 0))
-    return _for_shape(rows, is_real.shape, None if batch.token_ids is None else batch.verify)
+    is_counted = real | missing
+    sample = np.where(is_counted, sample, -1)
+    # If as many of a sample's tokens are counted as it has, the last of them has a row that it does not need.
+    counts = np.bincount(sample[is_counted], minlength=len(batch.lengths))
+    last_tokens = (np.cumsum(counts) - 1)[counts == batch.lengths]
+    needs_row = is_counted & ~np.isin(np.cumsum(is_counted) - 1, last_tokens)
+    routing = ForcedRouting(copy, real, sample, needs_row, np.maximum(np.cumsum(real) - 1, 0))
+    is_padding = None if batch.sample is None else np.atleast_2d(np.asarray(batch.sample) < 0)
+    return _for_shape(routing, is_real.shape, partial(_verify, batch, is_padding))
 
 
 def _from_shard(given: Shard, layout: MoeLayout) -> Arrange:
     columns = _columns_of_routers(given.layers, given.ids.shape[2], layout)
-    # A padded shard goes position by position, as Megatron's routers do. transformers goes line by line.
-    lines = 1 if given.sharding.width is None else max(len(given.lengths), 1)
-    order = np.arange(len(given.mask)).reshape(-1, lines).T
-    is_real, whole = given.mask[order], Rows.from_shard(given)
+    # A shard with a `width` is sequence-major, for Megatron's routers. Those of transformers are batch-major.
+    batch_rows = 1 if given.sharding.width is None else max(len(given.lengths), 1)
+    order = np.arange(len(given.mask)).reshape(-1, batch_rows).T
+    is_real = given.mask[order]
     by_layer = given.ids.take(order[is_real], axis=1)
     copy = _checked_copy([by_layer[column, :, None] for column in columns], 1, [0], layout)
     if copy is None:
         raise _first_fault(by_layer[columns].swapaxes(0, 1), is_real, layout)
-    real, copy = is_real.ravel(), copy.reshape(len(columns), -1, layout.top_k)
-    rows = Rows(
-        copy, real, whole.sample[order].ravel(), whole.needs_row[order].ravel(), np.maximum(real.cumsum() - 1, 0)
-    )
-    return _for_shape(rows, is_real.shape, None if given.token_ids is None else given.verify)
+    in_order = ForcedRouting.from_shard(given).reordered(order.ravel())
+    ids, source = copy.reshape(len(columns), -1, layout.top_k), np.maximum(is_real.cumsum() - 1, 0)
+    routing = replace(in_order, ids=ids, source=source)
+    return _for_shape(routing, is_real.shape, partial(_verify, given, given.sample[order] < 0))
 
 
 def _columns_of_routers(held: Sequence[int], top_k: int, layout: MoeLayout) -> list[int]:
@@ -116,7 +151,7 @@ def _columns_of_routers(held: Sequence[int], top_k: int, layout: MoeLayout) -> l
 
 
 def _checked_copy(runs: list[NDArray[Any]], width: int, columns: list[int], layout: MoeLayout) -> NDArray[Any] | None:
-    """Those columns of runs that are `[rows, width, top_k]`, end to end and by column. None if an id is wrong."""
+    """Joins runs of `[rows, width, top_k]` into a narrow `[columns, rows, top_k]`. None if an id is invalid."""
     as_layout = MoeLayout(width, layout.top_k, layout.num_experts, set(range(width)) - set(columns))
     options: dict[str, Any] = {"sharding": Sharding(), "on_missing": "fill", "dtype": narrow_type(layout)}
     with suppress(InvalidRoutingError):
@@ -127,12 +162,12 @@ def _checked_copy(runs: list[NDArray[Any]], width: int, columns: list[int], layo
 
 
 def _first_fault(ids: NDArray[Any], is_real: NDArray[np.bool_], layout: MoeLayout) -> InvalidRoutingError:
-    """Says where it lies in the model's input. `ids` is `[real rows, routers, top_k]`."""
+    """Names the first invalid id by its place in the model's input. `ids` is `[real rows, routers, top_k]`."""
     is_outside = np.asarray(((ids < 0) | (ids >= layout.num_experts)).any(axis=2))
     row, router = np.argwhere(is_outside | (np.diff(np.sort(ids)) == 0).any(axis=2))[0]
-    line, position = np.argwhere(is_real)[row].tolist()
+    batch_row, position = np.argwhere(is_real)[row].tolist()
     fault = "repeat an id, which no router does"
     if is_outside[row, router]:
         fault = f"are not all among the model's {layout.num_experts}"
-    place = f"input row {line}, position {position}, layer {layout.moe_layers[router]}"
+    place = f"input row {batch_row}, position {position}, layer {layout.moe_layers[router]}"
     return InvalidRoutingError(f"{place}: the experts {ids[row, router].tolist()} {fault}", position=position)

@@ -1,6 +1,6 @@
-"""The hooks by which a transformers model reports to its attachment.
+"""The hooks by which a torch model reports to its attachment.
 
-Nothing replaces a `forward`, so whatever else does, before or after, is undisturbed: accelerate, Liger, kernels.
+No `forward` is replaced, so libraries that do replace one (accelerate, Liger, kernels) work before and after us.
 """
 
 from __future__ import annotations
@@ -8,38 +8,43 @@ from __future__ import annotations
 import inspect
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from types import MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo import eval_frame
 
+from .. import MoeLayout
 from .._replay.attachment import Attachment
-from ._lines import ModelCall
+from ._call import read_call
 from ._survey import Survey
 from ._topk import AnswerTopK, stop_answering
 
-# Hooks are kept in dicts, and torch.compile makes a graph for each set of keys. Under one key, all layers share one.
+# A module keeps its hooks in dicts, and torch.compile makes a graph for each set of keys. So we use the same key in
+# every module, and all layers share one graph.
 _HOOK_KEY = -1
-# Takes any arguments and does nothing, and a pickle that holds it opens without this package.
+# Stands in for a hook in a copy of the model. It does nothing, and a pickle that holds it opens without this package.
 _IDLE = nullcontext.__exit__
 
 
 class _Thread(threading.local):
-    depth: int | None = None  # of the entry that began the running pass
+    depth: int | None = None  # which of the entry modules began the running pass; 0 is the outermost
 
 
 class HookedModel(Attachment):
     """Holds no module, so that a model which is dropped is freed at once."""
 
-    def __init__(self, found: Survey) -> None:
+    def __init__(self, found: Survey, given_layout: MoeLayout | None) -> None:
         super().__init__(found.layout, found.entries[-1:])
+        self.given_layout = given_layout  # the survey may have corrected it
         self.layers = found.layout.moe_layers
+        self.tokens_argument = found.tokens_argument
         self.stack_id = id(found.stack)
         self.last_depth = len(found.entries) - 1
         self.entered = _Thread()
@@ -50,7 +55,7 @@ class HookedModel(Attachment):
         for layer, module, ordinal in found.routers:
             _hook(module, _RouterHook(self, layer, ordinal))
         self.on_remove.append(partial(_unhook_all, [weakref.ref(entry) for entry in found.entries]))
-        # A graph ignores hooks on a module that had none when it was compiled. The compiler marks what it has traced.
+        # A compiled graph ignores new hooks on a module that had none. Dynamo marks the weights that it has traced.
         if any(hasattr(weight, "_dynamo_static_input_type") for weight in found.stack.parameters()):
             torch.compiler.reset()
 
@@ -76,7 +81,7 @@ class _Hook:
 
 
 class _EntryHook(_Hook):
-    """On each module on the way to the layers, since PEFT and fused losses skip the outer ones."""
+    """Begins and ends a pass. Each module above the layers has one, as PEFT and fused losses skip the outer ones."""
 
     def __init__(self, attachment: HookedModel, depth: int, module: nn.Module) -> None:
         super().__init__(attachment)
@@ -89,7 +94,7 @@ class _EntryHook(_Hook):
         entered = self.attachment.entered
         if entered.depth is None or entered.depth >= self._depth:
             inputs = dict(zip(self._argument_names, args, strict=False)) | kwargs
-            call = _read_call(inputs, self.attachment.layers)
+            call = read_call(inputs, self.attachment.tokens_argument, self.attachment.layers)
             # If this module's arguments do not show the input, those of the next may.
             if call.shape is not None or self._depth == self.attachment.last_depth:
                 self.attachment.begin(call)
@@ -103,18 +108,6 @@ class _EntryHook(_Hook):
             self.attachment.end(output)
 
 
-def _read_call(inputs: dict[str, Any], layers: tuple[int, ...]) -> ModelCall:
-    input_ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
-    given = inputs.get("inputs_embeds") if input_ids is None else input_ids
-    if not isinstance(given, torch.Tensor) or given.ndim < 2:
-        return ModelCall(layers, None)
-    shape = (given.shape[0], given.shape[1])
-    if mask is None or getattr(mask, "shape", None) == shape:
-        return ModelCall(layers, shape, input_ids, mask)
-    kind = f"has shape {list(mask.shape)}" if isinstance(mask, torch.Tensor) else f"is a {type(mask).__name__}"
-    return ModelCall(layers, shape, input_ids, other_mask=f"the mask {kind}, for input_ids of shape {list(shape)}")
-
-
 class _RouterHook(_Hook):
     def __init__(self, attachment: HookedModel, layer: int, ordinal: int) -> None:
         super().__init__(attachment)
@@ -123,26 +116,30 @@ class _RouterHook(_Hook):
 
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling() or _uncompiled_call(self.attachment.is_watching):
-            AnswerTopK(self._ordinal, self._choose).__enter__()
+            AnswerTopK(self._ordinal, self._choose).__enter__()  # type: ignore[no-untyped-call]
 
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         stop_answering()
 
-    def _choose(self, own: torch.Tensor) -> torch.Tensor:
-        return torch.ops.routed_experts.choose(own, self._key)
+    def _choose(self, scores: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+        experts: torch.Tensor = torch.ops.routed_experts.choose(scores.detach(), own, self._key)
+        return experts
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A router that is copied without its model stands in for the original, as in PEFT's `modules_to_save`."""
         return SimpleNamespace(before=_IDLE, after=_IDLE) if self.attachment.stack_id in memo else self
 
 
-_uncompiled_call: Callable[..., Any] = torch.compiler.disable(lambda function: function())
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _uncompiled_call(function: Callable[[], bool]) -> bool:
+    return function()
 
 
 def _hook(module: nn.Module, hook: _Hook) -> None:
     module._forward_pre_hooks[_HOOK_KEY] = MethodType(_before, hook)
     module._forward_hooks[_HOOK_KEY] = MethodType(_after, hook)
-    module._forward_hooks.move_to_end(_HOOK_KEY, last=False)
+    # First, so that other hooks' own calls of `topk` are left alone.
+    cast(OrderedDict[int, Any], module._forward_hooks).move_to_end(_HOOK_KEY, last=False)
     module._forward_pre_hooks_with_kwargs[_HOOK_KEY] = module._forward_hooks_always_called[_HOOK_KEY] = True
 
 
@@ -158,9 +155,10 @@ def _after(hook: Any, *args: Any) -> None:
 _before.__name__, _after.__name__ = "before", "after"
 
 # torch.compile may trace a router's hooks as part of a graph. Where the graph breaks, it would compile each by itself,
-# and it cannot compile a function that returns while still inside a mode.
-for _function in (_before, _after, _RouterHook.before, _RouterHook.after, AnswerTopK.__init__, stop_answering):
-    skip_code(_function.__code__)
+# and it cannot compile a function that returns while still inside a mode. Nothing else needs Dynamo's private call.
+if hasattr(eval_frame, "skip_code"):
+    for _function in (_before, _after, _RouterHook.before, _RouterHook.after, AnswerTopK.__init__, stop_answering):
+        eval_frame.skip_code(_function.__code__)
 
 
 def _unhook_all(entries: list[weakref.ref[nn.Module]]) -> None:
@@ -170,22 +168,23 @@ def _unhook_all(entries: list[weakref.ref[nn.Module]]) -> None:
             getattr(module, f"_forward_{hooks}").pop(_HOOK_KEY, None)
 
 
-# A router asks through an operator, which torch.compile and selective checkpointing take as a whole. The question is
-# then asked on every run, and one graph serves every batch. `key` holds an attachment's number and a layer. It is a
-# CPU tensor because plain integers would be compiled in, once for each layer.
+# A router gets its experts from a custom operator, which torch.compile and selective checkpointing do not look into.
+# So its Python code runs in every pass, and one graph serves every batch. `key` holds an attachment's number and a
+# layer. It is a CPU tensor because plain integers would be compiled in, which takes a graph for each layer.
 _numbers = count()
 _by_number: weakref.WeakValueDictionary[int, HookedModel] = weakref.WeakValueDictionary()
 
 
-def _choose(own: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+def _choose(scores: torch.Tensor, own: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     number, layer = key.tolist()
-    rows = own.flatten(0, -2)
-    experts = _by_number[number].choose(layer, rows)
-    if experts is rows:  # an operator must not return its input
+    flat_own = own.flatten(0, -2)
+    experts = _by_number[number].choose(layer, scores.flatten(0, -2), flat_own)
+    if experts is flat_own:  # an operator must not return its input
         return own.clone(memory_format=torch.contiguous_format)
     return experts.contiguous().view_as(own)
 
 
-torch.library.define("routed_experts::choose", "(Tensor own, Tensor key) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
+_SCHEMA = "(Tensor scores, Tensor own, Tensor key) -> Tensor"
+torch.library.define("routed_experts::choose", _SCHEMA, tags=[torch.Tag.cudagraph_unsafe])
 torch.library.impl("routed_experts::choose", "default", _choose)
-torch.library.register_fake("routed_experts::choose", lambda own, key: own.new_empty(own.shape))
+torch.library.register_fake("routed_experts::choose", lambda scores, own, key: own.new_empty(own.shape))

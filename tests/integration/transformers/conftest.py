@@ -1,11 +1,20 @@
+import os
+
 import pytest
 import torch
-from families import tiny_model
+from families import DEVICE, tiny_model
+from training import unguarded
 
-from routed_experts.torch import RouterReplay
-
-# The models are tiny, and with one thread every sum has one order, so results can be compared bit for bit.
+# The models are tiny. With one thread, or deterministic kernels, every sum has one order, so results can be compared
+# bit for bit.
 torch.set_num_threads(1)
+if DEVICE.type == "cuda":
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"The models ran on: {DEVICE}")
 
 
 @pytest.fixture
@@ -16,4 +25,4 @@ def model():
 
 @pytest.fixture
 def replay(model):
-    return RouterReplay(model)
+    return unguarded(model)

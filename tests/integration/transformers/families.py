@@ -12,6 +12,7 @@ import transformers
 from transformers import PreTrainedModel
 
 VOCAB, EXPERTS, TOP_K = 96, 8, 2
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 # Each applies to every config class that has the field.
 SIZES = {
@@ -141,4 +142,4 @@ def tiny_model(family, **changes):
                 buffer.normal_(std=0.1)
             elif name.endswith("tid2eid"):
                 buffer.copy_(torch.rand(len(buffer), EXPERTS).topk(TOP_K).indices)
-    return model.train()
+    return model.to(DEVICE).train()

@@ -17,10 +17,10 @@ from training import (
     step,
     take_gradients,
     two_micro_batches,
+    unguarded,
 )
 
 import routed_experts as rx
-from routed_experts.torch import RouterReplay
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTING)
@@ -28,9 +28,9 @@ from routed_experts.torch import RouterReplay
 @pytest.mark.parametrize("together", [False, True])
 def test_each_backward_gets_the_routing_of_its_forward(model, kind, attach_first, together):
     expected = one_by_one(model)
-    replay = RouterReplay(model) if attach_first else None
+    replay = unguarded(model) if attach_first else None
     CHECKPOINTING[kind](model)
-    assert_close(two_micro_batches(model, replay or RouterReplay(model), together), expected)
+    assert_close(two_micro_batches(model, replay or unguarded(model), together), expected)
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTING)

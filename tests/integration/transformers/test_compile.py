@@ -14,11 +14,11 @@ from training import (
     run,
     step,
     two_micro_batches,
+    unguarded,
     wrap_layers,
 )
 
 import routed_experts as rx
-from routed_experts.torch import RouterReplay
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def test_a_compiled_model(family, kind):
     if kind:
         CHECKPOINTING[kind](model)
     compiled = torch.compile(model, backend=backend)
-    replay = RouterReplay(compiled)
+    replay = unguarded(compiled)
     assert_close(two_micro_batches(compiled, replay), expected)
     assert any("routed_experts.choose" in graph for graph in graphs)
 
@@ -68,7 +68,7 @@ def test_compiled_layers_inside_checkpoints(backend, reentrant):
         layer.mlp.compile(backend=backend, fullgraph=True)
     wrap_layers(model, reentrant)
     with torch._dynamo.config.patch(recompile_limit=3):  # too few for a graph for each layer
-        assert_close(two_micro_batches(model, RouterReplay(model)), expected)
+        assert_close(two_micro_batches(model, unguarded(model)), expected)
 
 
 @pytest.mark.parametrize("kind", [None, "reentrant"])
@@ -78,7 +78,7 @@ def test_a_model_that_was_compiled_and_run_before_replay_came(kind):
         CHECKPOINTING[kind](model)
     compiled = torch.compile(model, backend="aot_eager")
     step(compiled, foreign_batch(1, rx.MoeLayout.from_config(model.config))[0])
-    assert_close(two_micro_batches(compiled, RouterReplay(compiled)), expected)
+    assert_close(two_micro_batches(compiled, unguarded(compiled)), expected)
 
 
 def test_one_graph_for_the_whole_model_raises(model, replay):
@@ -90,13 +90,13 @@ def test_one_graph_for_the_whole_model_raises(model, replay):
 def test_attaching_leaves_other_compiled_code_alone(model):
     other = torch.compile(lambda values: values.sin(), backend="eager")
     other(torch.ones(2))
-    RouterReplay(model)
+    unguarded(model)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_identical(other(torch.ones(2)), torch.ones(2).sin())
 
 
 def test_a_copy_compiles_into_one_graph():
     model, tokens = traceable("qwen3_moe", layers=1)[0], foreign_batch(1, rx.MoeLayout(1, 2, 8))[0]
-    RouterReplay(model)
+    unguarded(model)
     reference = torch.compile(copy.deepcopy(model), backend="eager", fullgraph=True)
     assert_identical(run(reference, tokens), run(model, tokens))

@@ -11,9 +11,18 @@ from torch import distributed
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
-from training import CHECKPOINTING, assert_close, assert_identical, foreign_samples, loss_of, random_tokens, run
+from training import (
+    CHECKPOINTING,
+    assert_close,
+    assert_identical,
+    foreign_samples,
+    loss_of,
+    random_tokens,
+    run,
+    unguarded,
+)
 
-from routed_experts.torch import RouterReplay, UnsupportedModelError
+from routed_experts.torch import UnsupportedModelError
 
 RANKS = 2
 
@@ -60,7 +69,7 @@ def train(model, replay, ranks, excess=1):
 
 def check_training(rank):
     model = tiny_model("qwen3_moe", num_hidden_layers=2)
-    expected, metrics = train(model, RouterReplay(model), range(RANKS)), RouterReplay(model).metrics()
+    expected, metrics = train(model, unguarded(model), range(RANKS)), unguarded(model).metrics()
     settings = [(None, False), ("not reentrant", True), ("reentrant", False)]
     for parallelise, (kind, attach_first) in [
         *itertools.product((as_ddp, as_fsdp2), settings),
@@ -70,10 +79,10 @@ def check_training(rank):
         if kind:
             CHECKPOINTING[kind](model)
         if attach_first:
-            RouterReplay(model)
+            unguarded(model)
         model = parallelise(model)
         parameters = [id(parameter) for parameter in model.parameters()]
-        replay = RouterReplay(model)
+        replay = unguarded(model)
         assert [id(parameter) for parameter in model.parameters()] == parameters
         assert_close(train(model, replay, [rank], excess_of(parallelise)), expected)
         assert replay.metrics(distributed.group.WORLD) == pytest.approx(metrics)
@@ -81,7 +90,7 @@ def check_training(rank):
 
 def check_metrics_with_an_idle_rank(rank):
     model = tiny_model("qwen3_moe", num_hidden_layers=2)
-    replay = RouterReplay(model)
+    replay = unguarded(model)
     tokens, samples = foreign_samples(0, replay.layout)
     assert replay.metrics(group=distributed.group.WORLD) == {}
     with replay.force(samples):
@@ -93,17 +102,17 @@ def check_metrics_with_an_idle_rank(rank):
     assert replay.metrics(group=distributed.group.WORLD) == expected
 
 
-def check_attaching_after_fsdp1():
+def check_attaching_inside_fsdp1():
     model = tiny_model("qwen3_moe", num_hidden_layers=2)
     expected = run(model, random_tokens(0))
     wrapped = as_fsdp1(model)
-    for given in (wrapped, model):
-        with pytest.raises(UnsupportedModelError, match=r"FSDP1.*before wrapping"):
-            RouterReplay(given)
+    with pytest.raises(UnsupportedModelError, match=r"FSDP1.*Pass the wrapper"):
+        unguarded(model)
     assert_identical(run(wrapped, random_tokens(0)), expected)
 
 
-def test_ddp_and_fsdp(tmp_path):
+def test_ddp_and_fsdp(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the ranks talk through gloo
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "store"]) for rank in range(RANKS)]
     try:
         assert [rank.wait(timeout=240) for rank in ranks] == [0] * RANKS
@@ -117,5 +126,5 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=RANKS)
     check_training(distributed.get_rank())
     check_metrics_with_an_idle_rank(distributed.get_rank())
-    check_attaching_after_fsdp1()
+    check_attaching_inside_fsdp1()
     distributed.destroy_process_group()

@@ -13,17 +13,19 @@ from training import (
     assert_identical,
     checkpoint_layers,
     foreign_batch,
+    on_device,
     random_ids,
     random_tokens,
     run,
     step,
     two_micro_batches,
+    unguarded,
     wrap_layers,
 )
 from weight_rules import ROUTER, find_rule, follows, watching
 
 import routed_experts as rx
-from routed_experts.torch import RouterReplay, UnsupportedModelError
+from routed_experts.torch import UnsupportedModelError
 
 REFUSED = {
     "doge": "picks something other than expert ids",
@@ -52,7 +54,7 @@ def own_rule(family):
 def test_a_router_that_would_be_wrong_is_refused(family):
     model = tiny_model(family)
     with pytest.raises(UnsupportedModelError, match=REFUSED[family]):
-        RouterReplay(model)
+        unguarded(model)
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
 
 
@@ -65,7 +67,7 @@ def test_its_own_routing_changes_no_bit(family, dtype):
             if name.endswith(".gate"):
                 module.float()
     expected = step(model, tokens)
-    replay = RouterReplay(model)
+    replay = unguarded(model)
     with replay.capture() as seen:
         assert_identical(step(model, tokens), expected)
     with replay.force(rx.stack(as_samples(tokens, seen.ids), layout=replay.layout)):
@@ -75,20 +77,20 @@ def test_its_own_routing_changes_no_bit(family, dtype):
 @every_family
 def test_foreign_experts_are_weighed_by_the_familys_rule(family):
     model = tiny_model(family)
-    replay = RouterReplay(model)
+    replay = unguarded(model)
     tokens, batch = foreign_batch(1, replay.layout)
     with torch.no_grad(), replay.force(batch), watching(model, skip=NOT_REPLAYED) as choices:
         run(model, tokens)
     assert follows(*own_rule(family), choices)
     for layer, choice in zip(replay.layout.moe_layers, choices, strict=True):
         used = choice.experts.view(*tokens.shape, -1)[:, :-1].sort().values
-        assert used.tolist() == torch.from_numpy(batch.ids[:, :-1, layer]).sort().values.tolist()
+        assert used.tolist() == on_device(batch.ids[:, :-1, layer]).sort().values.tolist()
 
 
 @every_family
 def test_only_the_forced_experts_and_the_routers_learn(family):
     model, tokens, forced = tiny_model(family), random_tokens(0, (1, 16)), [1, 2, 6]
-    replay = RouterReplay(model)
+    replay = unguarded(model)
     with replay.force(rx.RoutedExperts.from_numpy(random_ids(0, (16,), replay.layout, forced))):
         gradients = step(model, tokens)
     for layer in replay.layout.moe_layers:
@@ -113,12 +115,12 @@ def by_expert(gradient):
 @every_family
 def test_checkpointing_repeats_the_forced_routing(family):
     model = tiny_model(family)
-    replay = RouterReplay(model)
+    replay = unguarded(model)
     expected = two_micro_batches(model, replay)
     # Reentrant checkpointing fails on these two even without replay.
     for reentrant in (False,) if family in ("diffusion_gemma", "mistral_large4") else (False, True):
         model = tiny_model(family)
-        replay = RouterReplay(model)
+        replay = unguarded(model)
         if family in ("diffusion_gemma", "jetmoe"):  # transformers has no checkpointing for them
             wrap_layers(model, reentrant)
         else:
@@ -141,7 +143,7 @@ def test_compiled_routers_give_the_same_gradients(family):
     """Only the routers, since a whole model takes long to compile. test_compile.py does that for a few."""
     torch.compiler.reset()
     model = tiny_model(family)
-    replay = RouterReplay(model)
+    replay = unguarded(model)
     tokens, batch = foreign_batch(1, replay.layout)
     with replay.force(batch):
         expected = step(model, tokens)

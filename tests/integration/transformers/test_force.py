@@ -9,17 +9,19 @@ import sys
 import numpy as np
 import pytest
 import torch
-from families import tiny_model, tiny_settings
+from families import DEVICE, tiny_model, tiny_settings
 from training import (
     as_samples,
     assert_identical,
     foreign_batch,
     foreign_samples,
+    on_device,
     random_ids,
     random_tokens,
     run,
     step,
     uneven_samples,
+    unguarded,
 )
 from transformers import AutoConfig, AutoModelForCausalLM, DiffusionGemmaConfig, DiffusionGemmaModel
 from weight_rules import experts_used, watching
@@ -30,14 +32,14 @@ from routed_experts.torch import RouterReplay, UnsupportedModelError
 
 def alone(model, replay, sample):
     with torch.no_grad(), replay.force(sample):
-        return run(model, torch.tensor(sample.token_ids)[None].long())[0]
+        return run(model, on_device([sample.token_ids]))[0]
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_padded_batch_gives_each_sample_its_own_result(model, replay, side):
     samples = uneven_samples(replay.layout)
     batch = rx.stack(samples, layout=replay.layout, side=side, pad_to=8)
-    tokens = torch.tensor(batch.token_ids).long()
+    tokens = on_device(batch.token_ids)
     mask, tokens = tokens >= 0, tokens.clamp(min=0)
     inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     used, own = experts_used(model, replay, batch, tokens, **inputs)
@@ -52,9 +54,9 @@ def test_a_padded_batch_gives_each_sample_its_own_result(model, replay, side):
 def test_a_packed_batch_gives_each_sample_its_own_result(model, replay, options):
     samples = uneven_samples(replay.layout)
     batch = rx.pack(samples, layout=replay.layout, **options)
-    positions = torch.cat([torch.arange(len(sample)) for sample in samples])
+    positions = on_device([position for sample in samples for position in range(len(sample))])
     with torch.no_grad(), replay.force(batch):
-        logits = run(model, torch.tensor(batch.token_ids)[None].long(), position_ids=positions[None])
+        logits = run(model, on_device([batch.token_ids]), position_ids=positions[None])
     torch.testing.assert_close(logits[0], torch.cat([alone(model, replay, sample) for sample in samples]))
 
 
@@ -79,7 +81,7 @@ def test_a_shard_reaches_its_ranks_tokens(model, replay, options):
     shard = rx.shard(samples, layout=replay.layout, sharding=rx.Sharding(cp=(1, 2), **options))
     lines = len(samples) if "width" in options else 1
     tokens, owners, positions = (a.reshape(-1, lines).T for a in (shard.token_ids, shard.sample, shard.position))
-    used, expected = experts_used(model, replay, shard, tokens.clip(0).astype(np.int64))
+    used, expected = experts_used(model, replay, shard, on_device(tokens.clip(0)))
     for place in np.ndindex(tokens.shape):
         if 0 <= positions[place] < len(samples[owners[place]]) - 1:
             expected[place] = np.asarray(samples[owners[place]].routing)[positions[place], 1:]
@@ -90,8 +92,8 @@ def test_a_shard_reaches_its_ranks_tokens(model, replay, options):
 def test_one_sequence_is_forced_where_it_has_real_rows(model, replay, start, rows, padding):
     tokens, ids = random_tokens(0, (1, 9)), random_ids(0, (rows,), replay.layout)
     routing = rx.RoutedExperts.from_numpy(ids, start=start, padding=padding)
-    for given in (routing, rx.Sample(tokens[0].numpy(), routing)):
-        used, expected = experts_used(model, replay, given, tokens)
+    for given in (routing, rx.Sample(tokens[0], routing)):
+        used, expected = experts_used(model, replay, given, tokens, on_missing="fill" if start else "raise")
         expected[0, start : start + rows - padding] = ids[: rows - padding, 1:]
         assert (used == expected).all()
 
@@ -107,7 +109,7 @@ def test_the_batchs_memory_may_be_reused_at_once(model, replay):
 @pytest.mark.parametrize("shape", [(2, 8), (9, 2), (1, 18), (3, 9)])
 def test_input_of_another_shape_is_refused(model, replay, shape):
     batch = rx.stack(random_ids(0, (2, 9), replay.layout), [9, 9], layout=replay.layout)
-    for inputs in ({"input_ids": random_tokens(0, shape)}, {"inputs_embeds": torch.zeros(*shape, 32)}):
+    for inputs in ({"input_ids": random_tokens(0, shape)}, {"inputs_embeds": torch.zeros(*shape, 32, device=DEVICE)}):
         with pytest.raises(rx.AlignmentError, match=r"shape \[2, 9\], got"), replay.force(batch):
             model(**inputs)
 
@@ -180,7 +182,7 @@ def test_a_model_that_routes_two_sequences_is_refused():
 
 def test_hash_layers_are_left_alone():
     model = tiny_model("deepseek_v4")
-    replay = RouterReplay(model)
+    replay = unguarded(model)
     assert replay.layout.hash_layers == (0, 1, 2)
     tokens, ids = random_tokens(0), random_ids(0, (2, 9), replay.layout)  # with zeros there, as SGLang sends them
     with watching(model) as own:
@@ -193,7 +195,7 @@ def test_hash_layers_are_left_alone():
 
 def test_a_router_that_is_not_replayed_is_never_passed_over_in_silence(model, replay):
     tokens, batch = foreign_batch(0, replay.layout)
-    with pytest.warns(UserWarning, match="nothing was replayed"), replay.force(batch):
+    with pytest.raises(rx.RoutingError, match="nothing was replayed"), replay.force(batch):
         run(copy.deepcopy(model), tokens)
     with pytest.warns(UserWarning, match="several routers in a layer"):
         RouterReplay(tiny_model("jetmoe"))
@@ -226,7 +228,7 @@ def test_attaching_and_removing_leave_the_model_as_it_was(model):
         return modules, list(model.state_dict()), torch.get_rng_state().tolist()
 
     before = state()
-    first, second = RouterReplay(model), RouterReplay(model)
+    first, second = unguarded(model), unguarded(model)
     assert inspect.signature(model.forward) == signature
     with first.force(foreign_batch(0, first.layout)[1]):
         assert not torch.equal(step(model, tokens)["output"], expected["output"])
@@ -238,6 +240,12 @@ def test_attaching_and_removing_leave_the_model_as_it_was(model):
     assert state() == before
     with pytest.raises(rx.RoutingError, match="removed"), first.capture():
         pass
+
+
+def test_replay_does_not_need_dynamos_private_call():
+    code = "from torch._dynamo import eval_frame; del eval_frame.skip_code; import sys, routed_experts.megatron; "
+    code += "assert 'routed_experts.torch' not in sys.modules; import routed_experts.torch"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_package_imports_no_torch():

@@ -20,13 +20,14 @@ from training import (
     foreign_samples,
     loss_of,
     on_a_new_thread,
+    on_device,
     random_tokens,
     run,
     take_gradients,
+    unguarded,
 )
 
 import routed_experts as rx
-from routed_experts.torch import RouterReplay
 
 
 @pytest.fixture
@@ -49,18 +50,24 @@ def cases(model, replay):
     return first, second, routing_now
 
 
-@pytest.mark.filterwarnings("ignore:nothing was replayed")
 @pytest.mark.parametrize("seed", range(20))
 def test_any_order_of_events(seed):
     draw = random.Random(seed)
     model, plain = (tiny_model("qwen3_moe", num_hidden_layers=2) for _ in range(2))
     CHECKPOINTING[list(CHECKPOINTING)[seed % len(CHECKPOINTING)]](model)
-    layout, tokens = RouterReplay(model).layout, random_tokens(0)
+    layout, tokens = unguarded(model).layout, random_tokens(0)
     routings = [
         [rx.Sample(line, other.routing) for line, other in zip(tokens, foreign_samples(n, layout)[1], strict=True)]
         for n in range(3)
     ]
     blocks, pending, passes, captures = [], [], [], []
+
+    def leave(stack):
+        try:
+            stack.close()
+        except rx.RoutingError as error:
+            if "nothing was replayed" not in str(error):
+                raise
 
     def somewhere(function):
         return on_a_new_thread(function) if draw.random() < 0.5 else function()
@@ -68,13 +75,13 @@ def test_any_order_of_events(seed):
     for event in draw.choices(["force", "capture", "leave", "forward", "backward", "copy"], [3, 1, 3, 5, 3, 1], k=24):
         if event == "force":
             blocks.append((ExitStack(), draw.choice(routings), None))
-            blocks[-1][0].enter_context(RouterReplay(model).force(blocks[-1][1]))
+            blocks[-1][0].enter_context(unguarded(model).force(blocks[-1][1]))
         elif event == "capture":
             stack = ExitStack()
-            captures.append([stack.enter_context(RouterReplay(model).capture()), 0])
+            captures.append([stack.enter_context(unguarded(model).capture()), 0])
             blocks.append((stack, None, captures[-1]))
         elif event == "leave" and blocks:
-            blocks.pop(draw.randrange(len(blocks)))[0].close()
+            leave(blocks.pop(draw.randrange(len(blocks)))[0])
         elif event == "forward":
             pending.append(somewhere(lambda: loss_of(run(model, tokens))) * (len(passes) + 1))
             passes.append(next((samples for _, samples, _ in reversed(blocks) if samples), None))
@@ -89,16 +96,16 @@ def test_any_order_of_events(seed):
             loss_of(output).backward()
             assert_identical(output, run(plain, tokens))
     while blocks:
-        blocks.pop()[0].close()
+        leave(blocks.pop()[0])
     if pending:
         sum(pending).backward()
 
     for weight, samples in enumerate(passes, start=1):
-        with RouterReplay(plain).force(samples) if samples else ExitStack():
+        with unguarded(plain).force(samples) if samples else ExitStack():
             (loss_of(run(plain, tokens)) * weight).backward()
     assert_close(take_gradients(model), take_gradients(plain))
     assert [len(seen.passes) for seen, _ in captures] == [count for _, count in captures]
-    assert RouterReplay(model).metrics() == pytest.approx(RouterReplay(plain).metrics())
+    assert unguarded(model).metrics() == pytest.approx(unguarded(plain).metrics())
 
 
 def test_each_task_has_its_own_block(replay, cases):
@@ -195,7 +202,7 @@ def test_a_pass_that_was_interrupted_leaves_nothing_behind(model, replay, cases,
     assert _get_current_function_mode() is None
     assert replay.metrics() == {}
     with replay.force(second):
-        model.model(torch.tensor([sample.token_ids.tolist() for sample in second]))
+        model.model(on_device([sample.token_ids.tolist() for sample in second]))
         assert replay.metrics()
         assert routing_now() == "second"
     assert routing_now() == "free"
@@ -203,23 +210,23 @@ def test_a_pass_that_was_interrupted_leaves_nothing_behind(model, replay, cases,
 
 def test_every_handle_shares_one_attachment(model, cases):
     first, _, routing_now = cases
-    calls, tokens = [], torch.tensor([sample.token_ids.tolist() for sample in first])
-    with RouterReplay(model).capture() as free:
+    calls, tokens = [], on_device([sample.token_ids.tolist() for sample in first])
+    with unguarded(model).capture() as free:
         run(model, tokens)
     model.register_forward_pre_hook(lambda *_: calls.append(1))
-    RouterReplay(model).metrics()
-    with RouterReplay(model.model).force(first), RouterReplay(model).capture() as seen:
+    unguarded(model).metrics()
+    with unguarded(model.model).force(first), unguarded(model).capture() as seen:
         gc.collect()
         assert routing_now() == "first"
     assert len(calls) == 1  # no handle probed the model again
     assert_identical(seen.ids[:, :, 1], free.ids[:, :, 1])  # the first router's own choice
-    assert RouterReplay(model).metrics()["routing/router_mismatch"] > 0.5
+    assert unguarded(model).metrics()["routing/router_mismatch"] > 0.5
 
-    other = RouterReplay(model)
-    RouterReplay(model).remove()
+    other = unguarded(model)
+    unguarded(model).remove()
     with pytest.raises(rx.RoutingError, match="removed"), other.force(first):
         pass
-    with RouterReplay(model).force(first):
+    with unguarded(model).force(first):
         assert routing_now() == "first"
 
 
@@ -228,7 +235,7 @@ def test_a_new_handle_in_each_of_200_steps_costs_the_same(model):
     tokens, samples = foreign_samples(1, rx.MoeLayout.from_config(model.config))
 
     def step():
-        with RouterReplay(model).force(samples):
+        with unguarded(model).force(samples):
             return run(model, tokens)
 
     def calls_in_a_step():
@@ -247,14 +254,14 @@ def test_a_handle_that_is_copied_with_its_model_forces_nothing(model, replay, ca
     clone, handle = copy.deepcopy((model, replay))
     with pytest.raises(rx.RoutingError, match="is a copy"), handle.force(cases[0]):
         pass
-    with RouterReplay(clone).force(cases[0]):
+    with unguarded(clone).force(cases[0]):
         run(clone, random_tokens(1))
         assert cases[2]() == "free"
 
 
 def test_a_model_that_is_dropped_is_freed_at_once():
     model = tiny_model("qwen3_moe")
-    replay = RouterReplay(model)
+    replay = unguarded(model)
     gc.collect()
     weight = weakref.ref(model.model.layers[0].mlp.gate.weight)
     del model

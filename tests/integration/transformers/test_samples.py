@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from training import as_samples, random_ids, random_tokens, run, uneven_samples
+from training import as_samples, on_device, on_host, random_ids, random_tokens, run, uneven_samples
 from weight_rules import experts_used
 
 import routed_experts as rx
@@ -14,7 +14,7 @@ def lay_out(samples, lines):
     cells = [[(sample, position) for sample, tokens in line for position in range(tokens)] for line in lines]
     tokens = [[1 if sample is None else int(samples[sample].token_ids[at]) for sample, at in line] for line in cells]
     mask = [[int(sample is not None) for sample, _ in line] for line in cells]
-    return torch.tensor(tokens), torch.tensor(mask), cells
+    return on_device(tokens), on_device(mask), cells
 
 
 WITH_OR_WITHOUT_MASK = {
@@ -51,7 +51,7 @@ def test_each_token_gets_its_own_row(model, replay, name, has_mask):
     [
         ([[(0, 7)], [(2, 5), (None, 2)], [(1, 4), (None, 3)]], False, r"sample 1, position 0, at \[1, 0\]"),
         ([[(0, 7)], [(None, 3), (1, 4)], [(None, 2), (2, 5)]], False, "padding is not masked"),
-        ([[(0, 7)], [(1, 4), (2, 3)], [(2, 5), (None, 2)]], True, "line 1 has 7 tokens, but sample 1 has only 4"),
+        ([[(0, 7)], [(1, 4), (2, 3)], [(2, 5), (None, 2)]], True, "batch row 1 has 7 tokens, but sample 1 has only 4"),
         ([[(0, 7), (1, 4), (2, 4)]], True, "packed whole"),
         ([[(0, 7), (1, 4), (2, 4)]], False, "do not hold the 3 samples"),
         ([[(0, 7), (2, 5), (1, 4)]], True, "sample 1, position 0"),
@@ -73,7 +73,6 @@ def test_a_call_that_does_not_show_the_places_needs_a_batch(model, replay):
     embeddings = model.model.embed_tokens(tokens)
     for call in (
         lambda: model(inputs_embeds=embeddings),
-        lambda: model(tokens, attention_mask=torch.zeros(2, 1, 9, 9)),
         lambda: model.model.layers[1].mlp(embeddings),
     ):
         with pytest.raises(rx.AlignmentError, match="Force a Batch"), replay.force(samples):
@@ -95,7 +94,10 @@ def test_a_token_without_a_row_keeps_the_routers_choice(model, replay, blank):
     assert replay.metrics()["routing/forced_fraction"] == 10 / 24
 
     for absent in (samples[2], rx.Sample(tokens[2], np.full_like(ids[2], blank))):
-        with pytest.raises(rx.MissingRoutingError, match="sample 2 "), replay.force([*samples[:2], absent]):
+        with (
+            pytest.raises(rx.MissingRoutingError, match="sample 2"),
+            replay.force([samples[0][:2], samples[0][:2], absent]),
+        ):
             pass
     used, own = experts_used(model, replay, samples[2:], tokens[2:], on_missing="fill")
     assert (used == own).all()
@@ -111,15 +113,15 @@ def test_a_capture_is_replayed_after_the_weights_have_changed(model, replay):
     for layer in model.model.layers[1:]:
         layer.mlp.gate.weight.data.neg_()
     used, own = experts_used(model, replay, seen, tokens, attention_mask=mask)
-    assert (used == seen.ids[:, :, 1:].numpy()).all()
-    differs = (np.sort(used) != np.sort(own)).any(axis=-1)[mask.bool()]
+    assert (used == on_host(seen.ids[:, :, 1:])).all()
+    differs = (np.sort(used) != np.sort(own)).any(axis=-1)[on_host(mask.bool())]
     assert replay.metrics()["routing/router_mismatch"] == pytest.approx(differs.mean())
     assert differs.mean() > 0.9
 
     changed = tokens.clone()
     changed[1, 3] = 2
     for inputs, message in (
-        ((changed, mask), r"token \d+ at \[1, 3\], got 2"),
+        ((changed, mask), r"token \d+ at position 3, at \[1, 3\], got 2"),
         ((tokens[:2], mask[:2]), "shape"),
         ((tokens, None), "other padding"),
     ):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from accelerate import Accelerator, cpu_offload
 from accelerate.state import AcceleratorState
-from families import tiny_model
+from families import DEVICE, tiny_model
 from peft import LoraConfig, get_peft_model
 from training import (
     CHECKPOINTING,
@@ -19,10 +19,9 @@ from training import (
     one_by_one,
     run,
     two_micro_batches,
+    unguarded,
 )
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-from routed_experts.torch import RouterReplay
 
 
 def forced_output(model, replay, seed=1):
@@ -34,12 +33,12 @@ def forced_output(model, replay, seed=1):
 @pytest.fixture
 def expected(model):
     clone = copy.deepcopy(model)
-    return forced_output(clone, RouterReplay(clone))
+    return forced_output(clone, unguarded(clone))
 
 
 @pytest.fixture
 def accelerator():
-    yield Accelerator(cpu=True, mixed_precision="bf16")
+    yield Accelerator(cpu=DEVICE.type == "cpu", mixed_precision="bf16")
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
@@ -49,9 +48,9 @@ def test_a_loop_under_accelerate_with_a_copy_as_reference(accelerator, attach_fi
         model = tiny_model("qwen3_moe", experts_implementation="eager")
         if is_checkpointed:
             CHECKPOINTING["not reentrant"](model)
-        replay = RouterReplay(model) if attach_first else None
+        replay = unguarded(model) if attach_first else None
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1e-3))
-        replay, reference = replay or RouterReplay(model), copy.deepcopy(model)
+        replay, reference = replay or unguarded(model), copy.deepcopy(model)
         tokens = foreign_samples(0, replay.layout)[0]
         before = run(model, tokens)
         for seed in range(3):
@@ -71,9 +70,9 @@ def test_a_loop_under_accelerate_with_a_copy_as_reference(accelerator, attach_fi
 
 @pytest.mark.parametrize("attach_first", [False, True])
 def test_offloaded_weights(model, expected, attach_first):
-    replay = RouterReplay(model) if attach_first else None
-    cpu_offload(model, torch.device("cpu"))
-    assert_identical(forced_output(model, replay or RouterReplay(model)), expected)
+    replay = unguarded(model) if attach_first else None
+    cpu_offload(model, DEVICE)
+    assert_identical(forced_output(model, replay or unguarded(model)), expected)
 
 
 def with_lora(model, **options):
@@ -86,10 +85,10 @@ def with_lora(model, **options):
 @pytest.mark.parametrize("attach_first", [False, True])
 def test_whichever_router_peft_runs_is_forced(model, expected, saved, attach_first):
     gradients = one_by_one(with_lora(copy.deepcopy(model), modules_to_save=saved))
-    replay = RouterReplay(model) if attach_first else None
+    replay = unguarded(model) if attach_first else None
     CHECKPOINTING["not reentrant"](model)
     policy = with_lora(model, modules_to_save=saved)
-    replay = replay or RouterReplay(policy)
+    replay = replay or unguarded(policy)
     assert_close(two_micro_batches(policy, replay), gradients)
     with policy.disable_adapter():
         assert_identical(forced_output(policy, replay), expected)
@@ -132,7 +131,7 @@ def test_forwards_that_are_set_and_dropped_on_instances(model, replay, expected)
 
 def test_fp32_weights_with_attention_that_takes_only_half_precision():
     def like_flash(module, query, *args, **kwargs):
-        if query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+        if query.dtype == torch.float32 and not torch.is_autocast_enabled(DEVICE.type):
             raise RuntimeError("only fp16 and bf16")
         return sdpa_attention_forward(module, query, *args, **kwargs)
 
@@ -140,8 +139,8 @@ def test_fp32_weights_with_attention_that_takes_only_half_precision():
     outputs = []
     for attention in ("half_only", "sdpa"):
         model = tiny_model("qwen3_moe", attn_implementation=attention, experts_implementation="eager")
-        replay = RouterReplay(model)
-        with torch.autocast("cpu"):
+        replay = unguarded(model)
+        with torch.autocast(DEVICE.type):
             outputs.append(forced_output(model, replay))
     assert_identical(*outputs)
 
@@ -150,7 +149,7 @@ def test_a_wrapper_with_a_config_of_its_own(model, expected):
     """As a DeepSpeed engine has."""
     engine = torch.nn.ModuleDict({"module": model})
     engine.config = {"train_batch_size": 2}
-    assert_identical(forced_output(model, RouterReplay(engine)), expected)
+    assert_identical(forced_output(model, unguarded(engine)), expected)
 
 
 def test_a_saved_model_does_not_need_this_package(model, replay):

@@ -5,16 +5,27 @@ from functools import partial
 
 import numpy as np
 import torch
-from families import VOCAB
+from families import DEVICE, VOCAB
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import routed_experts as rx
 from routed_experts.torch import RouterReplay
 
+# Most tests force random rows, since those show best whether a row reached its token. The guard would reject them.
+unguarded = partial(RouterReplay, guard=False)
+
+
+def on_device(values):
+    return torch.tensor(np.array(values), dtype=torch.long, device=DEVICE)
+
+
+def on_host(tensor):
+    return tensor.cpu().numpy()
+
 
 def random_tokens(seed, shape=(2, 9)):
-    return torch.from_numpy(np.random.default_rng(seed).integers(3, VOCAB, shape))
+    return on_device(np.random.default_rng(seed).integers(3, VOCAB, shape))
 
 
 def random_ids(seed, shape, layout, among=None):
@@ -28,8 +39,14 @@ def random_ids(seed, shape, layout, among=None):
 
 def as_samples(tokens, ids):
     """As a server sends them: without a row for the last token."""
-    rows = (rx.RoutedExperts.from_numpy(np.asarray(sample)[:-1]) for sample in ids)
-    return [rx.Sample(np.asarray(sequence), routing) for sequence, routing in zip(tokens, rows, strict=True)]
+    return [rx.Sample(sequence, rows[:-1]) for sequence, rows in zip(tokens, ids, strict=True)]
+
+
+def own_rows(model, tokens):
+    """What a server with exactly this model would send, and a row for each last token too."""
+    with torch.no_grad(), RouterReplay(model).capture() as seen:
+        run(model, tokens)
+    return on_host(seen.ids)
 
 
 def uneven_samples(layout, lengths=(7, 4, 5)):
@@ -54,7 +71,7 @@ def run(model, tokens, **inputs):
 
 
 def loss_of(output):
-    weights = torch.linspace(-1, 2, output.numel()).view_as(output).sin()
+    weights = torch.linspace(-1, 2, output.numel(), device=output.device).view_as(output).sin()
     return (output.float() * weights).sum()
 
 
@@ -121,7 +138,7 @@ def assert_close(got, expected):
 
 def one_by_one(model):
     """The gradients of `two_micro_batches`, with no checkpoint and no compiler."""
-    replay = RouterReplay(model)
+    replay = unguarded(model)
     gradients = two_micro_batches(model, replay)
     replay.remove()
     return gradients

@@ -37,7 +37,7 @@ def read_choice(router, output):
         return Choice(logits, experts[:, : router.top_k], weights[:, : router.top_k])
     if name == "JetMoeTopKGating":
         order, _, sorted_weights, sizes, logits = output
-        sorted_experts = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+        sorted_experts = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).to(logits.device)
         by_token = order.argsort().view(len(logits), -1)
         return Choice(logits, sorted_experts[by_token], sorted_weights[by_token])
     if name == "DogeCDMoE":  # it shows only how many experts it has and picks
@@ -76,9 +76,9 @@ def experts_used(model, replay, routing, tokens, on_missing="raise", **inputs):
     """What the experts got and what the routers wanted, both `[samples, tokens, routers, top_k]`."""
     forcing = replay.force(routing, on_missing=on_missing)
     with torch.no_grad(), forcing, replay.capture() as seen, watching(model) as choices:
-        model(input_ids=torch.as_tensor(tokens), **inputs)
+        model(input_ids=tokens, **inputs)
     used = torch.stack([choice.experts for choice in choices], dim=1)
-    return used.view(*seen.ids.shape[:2], *used.shape[1:]).numpy(), seen.ids[:, :, 1:].numpy()
+    return used.view(*seen.ids.shape[:2], *used.shape[1:]).cpu().numpy(), seen.ids[:, :, 1:].cpu().numpy()
 
 
 def expected_metrics(used, own, forced_fraction):
