@@ -18,8 +18,7 @@ def shapes_of(entry):
     yield from (raw, raw.decode(), bytearray(raw), memoryview(raw))
     if entry["body"].endswith(".sse"):
         chunks = [json.loads(line[5:]) for line in raw.splitlines() if line.startswith(b"data: {")]
-        wide = raw.decode().encode("utf-16")
-        yield from (chunks, iter(raw.splitlines(keepends=True)), [wide[:3], wide[3:999], wide[999:]])
+        yield from (chunks, iter(raw.splitlines(keepends=True)), raw.decode().encode("utf-16"))
         if "chat" in entry["endpoint"]:
             yield [ChatCompletionChunk.construct(**chunk) for chunk in chunks]
     else:

@@ -16,7 +16,18 @@ from .._values.errors import RoutingError
 from .._values.layout import MoeLayout
 from .._values.options import DEFAULTS, Options
 from .._values.routing import RoutedExperts
-from .body import BODY_TYPES, JSON_OPENINGS, Body, add_event, as_json, in_utf8, parse, parse_in_place, record_of, whole_utf8
+from .body import (
+    BODY_TYPES,
+    JSON_OPENINGS,
+    Body,
+    add_event,
+    as_json,
+    in_utf8,
+    parse,
+    parse_in_place,
+    record_of,
+    whole_utf8,
+)
 from .decoding import has_routing, routing_of
 from .envelope import is_chunk, is_reply_object
 from .find import find_choices, pick

@@ -42,6 +42,7 @@ def logprob_bytes(choice: Choice, completion: bytes, prompt_len: int | None) -> 
     joined = join_logprobs(choice.logprobs, completion)
     if joined is None:
         return None
+    assert not isinstance(choice.completion_len, FormatError)  # `completion_bytes` has raised it
     values, named = joined
     first = _core.match_logprobs(values, named, completion, (prompt_len, choice.completion_len), choice.number)
     return values[4 * first :]
