@@ -93,10 +93,11 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 @dataclass
 class _Running:
-    """A module whose `forward` has begun and not yet returned."""
+    """A module that has been called and has not yet returned."""
 
     name: str
     module: nn.Module
+    is_in_forward: bool = False  # and not in a hook, such as one that logs a top-k of the scores
     top_ks: int = 0
     router: Router | None = None
 
@@ -120,12 +121,17 @@ class _Watcher(TorchFunctionMode):
         def enter(module: nn.Module, *_: object) -> None:
             self._stack.append(_Running(names[module], module))
 
+        def toggle(*_: object) -> None:
+            self._stack[-1].is_in_forward, self._stack[-1].top_ks = not self._stack[-1].is_in_forward, 0
+
         def leave(*_: object) -> None:
             self._stack.pop()
 
         with ExitStack() as hooks:
             for module in names:
-                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                hooks.enter_context(module.register_forward_pre_hook(toggle))
+                hooks.enter_context(module.register_forward_hook(toggle, prepend=True))
                 hooks.enter_context(module.register_forward_hook(leave))
             yield
 
@@ -141,7 +147,7 @@ class _Watcher(TorchFunctionMode):
 
     def _saw_top_k(self, scores: torch.Tensor, indices: torch.Tensor) -> None:
         caller = self._stack[-1]
-        if indices.shape[-1] == self._top_k and scores.shape[-1] in self._widths:
+        if caller.is_in_forward and indices.shape[-1] == self._top_k and scores.shape[-1] in self._widths:
             if caller.router:  # only a module's last such top-k chooses the experts
                 self.routers = [router for router in self.routers if router is not caller.router]
             has_token_rows = indices.shape[:-1] in self._rows
