@@ -12,7 +12,7 @@ import tempfile
 from itertools import pairwise
 from statistics import mean
 
-from vllm_on_cpu import Server  # isort: skip  (it must come before TRL)
+from mock_vllm import Server  # isort: skip  (it must come before TRL)
 
 import torch
 from datasets import Dataset

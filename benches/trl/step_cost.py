@@ -11,7 +11,7 @@ import time
 from statistics import median, quantiles
 from typing import NamedTuple
 
-from vllm_on_cpu import Server  # isort: skip  (it must come before TRL)
+from mock_vllm import Server  # isort: skip  (it must come before TRL)
 
 import torch
 from transformers import TrainerCallback

@@ -1,5 +1,5 @@
 """Router replay in TRL's `GRPOTrainer` and `RLOOTrainer`. Needs torch and TRL."""
 
-from ._install import install
+from ._install import install, with_replay
 
-__all__ = ["install"]
+__all__ = ["install", "with_replay"]

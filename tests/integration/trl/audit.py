@@ -10,7 +10,7 @@ from accelerate.utils import gather_object
 
 @dataclass
 class Pass:
-    kind: str  # "generate", "policy" or "reference"
+    kind: str  # "probe", "generate", "policy" or "reference"
     training: bool
     with_grad: bool
     input_ids: torch.Tensor
@@ -21,6 +21,10 @@ class Pass:
 
     def rows(self, choices):
         return torch.stack(choices, dim=1).unflatten(0, self.input_ids.shape).sort().values.numpy()
+
+
+def layers_of(model):
+    return getattr(model.model, "language_model", model.model).layers
 
 
 class Audit:
@@ -36,8 +40,9 @@ class Audit:
         self._watch_generate(policy)
 
     def _kind_of(self, policy):
-        projection = policy.model.layers[0].self_attn.q_proj
-        if getattr(projection, "disable_adapters", False) or getattr(projection, "active_adapters", []) == ["ref"]:
+        projection = layers_of(policy)[0].self_attn.q_proj
+        adapters = getattr(projection, "active_adapters", ["default"])
+        if getattr(projection, "disable_adapters", False) or adapters != ["default"]:
             return "reference"
         return "generate" if self._generating else "policy"
 
@@ -45,7 +50,10 @@ class Audit:
         def begin(_, args, kwargs):
             self._inside = True
             ids, mask = kwargs["input_ids"], kwargs.get("attention_mask")
-            self.passes.append(Pass(kind(), model.training, torch.is_grad_enabled(), ids, mask))
+            is_probe = mask is None and not self._generating
+            self.passes.append(
+                Pass("probe" if is_probe else kind(), model.training, torch.is_grad_enabled(), ids, mask)
+            )
 
         def experts_run(number, gate, hidden, used):
             current = self.passes[-1]
@@ -59,7 +67,7 @@ class Audit:
 
         model.model.register_forward_pre_hook(begin, with_kwargs=True)
         model.model.register_forward_hook(lambda *_: setattr(self, "_inside", False))
-        for number, layer in enumerate(model.model.layers):
+        for number, layer in enumerate(layers_of(model)):
             gate = layer.mlp.gate
             layer.mlp.experts.register_forward_pre_hook(lambda _, a, n=number, g=gate: experts_run(n, g, *a[:2]))
             # Noise makes generate route unlike the later passes, as other kernels would on a GPU.

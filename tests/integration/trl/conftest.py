@@ -3,13 +3,14 @@
 import os
 from datetime import timedelta
 
-import vllm_on_cpu  # noqa: F401  # isort: skip  (it must come before TRL)
+import mock_vllm  # noqa: F401  # isort: skip  (it must come before TRL)
 
 import pytest
 import torch.distributed
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
-from setups import RandomServer, tiny_model
+from setups import RandomServer
+from tiny import tiny_model
 
 if "RENDEZVOUS" in os.environ:
     torch.distributed.init_process_group(

@@ -1,21 +1,22 @@
-"""A tiny model, a server with random routing, and trainers over the two."""
+"""A tiny model, a server and a colocated engine with random routing, and trainers over them."""
 
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from datasets import Dataset
+from mock_vllm import Completion, Server
+from tiny import END, EXPERTS, LAYERS, PAD, TOP_K, tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, PrinterCallback, Qwen3MoeConfig, Qwen3MoeForCausalLM
-from vllm_on_cpu import Completion, Server
+from transformers import PreTrainedTokenizerFast, PrinterCallback
 
 import trl
+from routed_experts.trl import with_replay
 
-LAYERS, EXPERTS, TOP_K = 2, 8, 2
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
-END, PAD = 256, 257
 TRAINERS = {"grpo": (trl.GRPOTrainer, trl.GRPOConfig), "rloo": (trl.RLOOTrainer, trl.RLOOConfig)}
 
 
@@ -30,15 +31,6 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=bytes_only, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=template
     )
-
-
-def tiny_model():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "moe_intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-    experts = {"num_hidden_layers": LAYERS, "num_experts": EXPERTS, "num_experts_per_tok": TOP_K}
-    # Large weights, so that other experts give clearly other logprobs.
-    config = Qwen3MoeConfig(vocab_size=259, eos_token_id=END, initializer_range=0.3, **sizes, **experts)
-    return Qwen3MoeForCausalLM(config)
 
 
 class RandomServer(Server):
@@ -76,13 +68,55 @@ class RandomServer(Server):
         return {"request_id": request["request_id"], "prompt_token_ids": None, "choices": choices}
 
 
+class ColocatedEngine:
+    """Stands for `vllm.LLM`, and samples as the running server does. As in vLLM, routing needs the option."""
+
+    def __init__(self, enable_return_routed_experts=False, **_):
+        self.returns_routing, self.is_asleep, self.naps = enable_return_routed_experts, False, 0
+        runner = SimpleNamespace(model=SimpleNamespace(load_weights=lambda _: None))
+        executor = SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner))
+        self.llm_engine = SimpleNamespace(model_executor=executor, model_config=SimpleNamespace(max_model_len=1000))
+
+    def reset_prefix_cache(self):
+        pass
+
+    def sleep(self, level):
+        self.is_asleep, self.naps = True, self.naps + 1
+
+    def wake_up(self, tags):
+        self.is_asleep = False
+
+    def generate(self, requests, sampling_params, use_tqdm):
+        assert not self.is_asleep
+        prompts = [request["prompt_token_ids"] for request in requests]
+        return list(map(self._output, prompts, Server.current.sample(prompts, sampling_params.max_tokens)))
+
+    def _output(self, prompt, completion):
+        choice = SimpleNamespace(
+            index=0,
+            token_ids=completion.token_ids,
+            logprobs=[{token: SimpleNamespace(rank=1, logprob=-5.0)} for token in completion.token_ids],
+            routed_experts=completion.routing if self.returns_routing else None,
+            finish_reason="stop",
+        )
+        return SimpleNamespace(prompt_token_ids=prompt, outputs=[choice], finished=True)
+
+
+vars(trl.generation.vllm_generation).update(LLM=ColocatedEngine, SamplingParams=SimpleNamespace)
+
+
 def random_reward(completions, **_):
     return torch.rand(len(completions)).tolist()
 
 
-def make_trainer(model, server, kind="grpo", trainer_options=None, **options):
-    """A generated batch is 8 rows a rank, in 2 chunks, and serves 4 steps. Any change in a logprob is clipped."""
+def make_trainer(model, server, kind="grpo", trainer_options=None, *, guard=None, **options):
+    """A generated batch is 8 rows a rank, in 2 chunks, and serves 4 steps. Any change in a logprob is clipped.
+
+    Given `guard`, the trainer's class comes from `with_replay`.
+    """
     trainer_class, config_class = TRAINERS[kind]
+    if guard is not None:
+        trainer_class = with_replay(trainer_class, guard=guard)
     defaults = {
         "use_vllm": True,
         "vllm_mode": "server",
@@ -108,9 +142,8 @@ def make_trainer(model, server, kind="grpo", trainer_options=None, **options):
     arguments = {"train_dataset": prompts, "eval_dataset": prompts.take(2), "processing_class": byte_tokenizer()}
     trainer = trainer_class(
         str(model) if isinstance(model, Path) else model,
-        reward_funcs=random_reward,
         args=config_class(**{"output_dir": tempfile.gettempdir()} | defaults | options),
-        **arguments | (trainer_options or {}),
+        **{"reward_funcs": random_reward} | arguments | (trainer_options or {}),
     )
     trainer.remove_callback(PrinterCallback)
     return trainer

@@ -6,15 +6,18 @@ from collections import Counter
 from functools import partial
 
 import pytest
+import torch
 from accelerate.utils import gather_object
 from audit import Audit
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from setups import END, RANKS, byte_tokenizer, make_trainer, tiny_model
+from setups import RANKS, ColocatedEngine, byte_tokenizer, make_trainer
+from tiny import END, tiny_model
 from transformers import TrainerCallback
 
 import routed_experts as rx
 import trl
+from routed_experts.torch import ForeignRoutingWarning
 from routed_experts.trl import install
 
 OLDEST = trl.__version__ == "1.11.0"
@@ -23,7 +26,7 @@ ROWS = 16 * RANKS  # two generated batches
 
 
 def train(trainer, server, **options):
-    install(trainer)
+    install(trainer, guard=False)  # the routing is random
     audit = Audit(trainer, server.sampled)
     trainer.train(**options)
     return audit
@@ -52,8 +55,14 @@ def test_the_audit_fails_a_trainer_without_replay(model_folder, server):
 def test_tokens_are_clipped_if_only_the_loss_is_forced(model_folder, server):
     """So a clip ratio of 0 in the other tests means that a row kept its routing."""
     trainer = make_trainer(model_folder, server, max_steps=2)
-    install(trainer)
-    del trainer._get_per_token_logps_and_entropies
+    install(trainer, guard=False)
+    score = trainer._get_per_token_logps_and_entropies
+
+    def score_again_without_replay(*args, **kwargs):
+        forced = score(*args, **kwargs)  # or the step would be refused
+        return forced if torch.is_grad_enabled() else score.__wrapped__(*args, **kwargs)
+
+    trainer._get_per_token_logps_and_entropies = score_again_without_replay
     trainer.train()
     assert max(logged(trainer, "clip_ratio/region_mean")) > 0.1
 
@@ -83,6 +92,47 @@ def test_the_reference_under_lora_keeps_its_own_routing(server, kind, came_with_
     audit = train(trainer, server)
     assert_forced(audit, trainer)
     assert audit.reference_is_free()
+
+
+def test_a_reference_adapter_under_another_name_keeps_its_own_routing(server, monkeypatch):
+    trainer = make_trainer(get_peft_model(tiny_model(), LoraConfig(**LORA)), server, beta=0.1)
+    trainer.model.add_adapter("frozen", LoraConfig(**LORA))
+    use_adapter = trl.trainer.grpo_trainer.use_adapter
+    monkeypatch.setattr(trl.trainer.grpo_trainer, "use_adapter", lambda model, **_: use_adapter(model, "frozen"))
+    audit = train(trainer, server)
+    assert_forced(audit, trainer)
+    assert audit.reference_is_free()
+
+
+@pytest.mark.parametrize(("kind", "sleeps"), [("grpo", True), ("rloo", False)])
+def test_a_colocated_engine(model_folder, server, kind, sleeps):
+    options = {"vllm_mode": "colocate", "vllm_enable_sleep_mode": sleeps, "beta": 0.1}
+    trainer = make_trainer(model_folder, server, kind, guard=False, **options)
+    audit = Audit(trainer, server.sampled)
+    trainer.train()
+    assert_forced(audit, trainer)
+    assert audit.reference_is_free()
+    assert trainer.vllm_generation.llm.naps == 3 * sleeps
+    assert trl.generation.vllm_generation.LLM is ColocatedEngine
+
+
+def test_the_guard_is_on_by_default(model_folder, server):
+    trainer = make_trainer(model_folder, server, max_steps=1)
+    install(trainer)
+    with pytest.warns(ForeignRoutingWarning):
+        trainer.train()
+    assert logged(trainer, "routing/rejected_fraction")[0] > 0.5
+    assert logged(trainer, "routing/forced_fraction") == [1]
+
+
+def test_a_sample_without_routing_among_others_keeps_the_routers_choice(model_folder, server):
+    sample = server.sample
+    server.sample = lambda *request: [
+        one._replace(routing=one.routing * (number > 0)) for number, one in enumerate(sample(*request))
+    ]
+    trainer = make_trainer(model_folder, server, max_steps=4)
+    assert train(trainer, server).uses()[None] == 3
+    assert 0.5 < min(logged(trainer, "routing/forced_fraction")) < 1
 
 
 def test_generate_under_lora_and_without_a_cache(server):
@@ -191,6 +241,13 @@ def test_a_tool_loop_through_the_server(model_folder, server):
     assert len(gather_object(server.sampled)) == 8 * RANKS + 7 + 5
 
 
+def test_a_tool_loop_through_a_colocated_engine(model_folder, server):
+    script = iter([ANSWER, *[CALL] * 7, *[ANSWER] * 7])
+    server.write = lambda prompt: next(script)
+    trainer = tool_trainer(model_folder, server, vllm_mode="colocate", guard=False)
+    assert_forced(train(trainer, server), trainer, rows=8 * RANKS)
+
+
 def test_a_tool_loop_through_generate(server):
     model, opening = tiny_model(), TOKENIZER.encode("<|im_start|>assistant\n")
 
@@ -209,9 +266,9 @@ def test_a_tool_loop_through_generate(server):
     assert logged(trainer, "tools/call_frequency") == [0.5]
 
 
-def test_a_second_install_changes_nothing(model_folder, server):
+def test_a_second_install_only_sets_the_guard(model_folder, server):
     trainer = make_trainer(model_folder, server)
-    assert install(trainer) is install(trainer)
+    install(trainer)
     assert_forced(train(trainer, server), trainer)
 
 
@@ -235,6 +292,6 @@ def test_no_sample_outlives_its_steps(model_folder, server):
     alive, before = {}, count_samples()
     options = {"logging_steps": 2, "max_steps": 4, "eval_strategy": "steps", "eval_steps": 2}
     trainer = make_trainer(model_folder, server, "grpo", {"callbacks": [Counting()]}, **options)
-    install(trainer)
+    install(trainer, guard=False)
     trainer.train()
     assert alive == {2: 8, 4: 0}

@@ -1,15 +1,18 @@
 """A set-up in which routing would not arrive, or would be ignored, raises before the first optimizer step."""
 
+from contextlib import nullcontext
+from importlib import import_module
+
 import pytest
-from datasets import Dataset
 from peft import PromptTuningConfig
-from setups import EXPERTS, make_trainer, tiny_model
+from setups import RANKS, ColocatedEngine, make_trainer
 from test_policy_is_forced import OLDEST, rollout_from, tool_trainer
+from tiny import EXPERTS, tiny_model
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 import routed_experts as rx
 import trl
-from routed_experts.trl import install
+from routed_experts.trl import install, with_replay
 
 
 def assert_refused(trainer, advice, error=rx.RoutingError):
@@ -43,9 +46,15 @@ def test_a_server_with_bad_routing(model_folder, server, spoil, error):
     assert_refused(make_trainer(model_folder, server), None, error)
 
 
-def test_colocated_vllm(model_folder, server, monkeypatch):
-    monkeypatch.setattr(trl.generation.vllm_generation.VLLMGeneration, "_init_vllm", lambda _: None)
-    assert_refused(make_trainer(model_folder, server, vllm_mode="colocate"), 'set vllm_mode="server"')
+def test_install_comes_too_late_for_a_colocated_engine(model_folder, server):
+    assert_refused(make_trainer(model_folder, server, vllm_mode="colocate"), "with_replay")
+
+
+@pytest.mark.skipif(RANKS == 1, reason="TRL needs a rank for each part of the engine")
+def test_a_colocated_engine_with_tensor_parallelism(model_folder, server):
+    with pytest.raises(rx.RoutingError, match="vllm_tensor_parallel_size=1"):
+        make_trainer(model_folder, server, vllm_mode="colocate", vllm_tensor_parallel_size=RANKS, guard=True)
+    assert trl.generation.vllm_generation.LLM is ColocatedEngine
 
 
 def test_continuous_batching(model_folder, server):
@@ -59,21 +68,27 @@ def test_decoding_that_is_not_one_token_a_pass(model_folder, server, decoding):
     assert_refused(trainer, "remove beam search")
 
 
-@pytest.mark.parametrize(
-    ("setting", "advice"),
-    [("is_deepspeed_enabled", "with DDP"), ("is_fsdp_enabled", "with DDP"), ("use_liger_kernel", "kernel=False")],
-)
-def test_modes_that_need_a_gpu(model_folder, server, setting, advice):
+def test_liger_only_where_its_loss_bypasses_replay(model_folder, server):
+    """Its kernels need a GPU, so only the option is set."""
+    grpo, rloo = (make_trainer(model_folder, server, kind) for kind in ("grpo", "rloo"))
+    grpo.args.use_liger_kernel = rloo.args.use_liger_kernel = True
+    install(rloo)
+    with pytest.raises(rx.RoutingError, match="use_liger_kernel=False") if OLDEST else nullcontext():
+        install(grpo)
+
+
+def test_data_parallel_in_one_process(model_folder, server):
     trainer = make_trainer(model_folder, server)
-    owner = trainer if setting.startswith("is_") else trainer.args
-    assert getattr(owner, setting) is False
-    setattr(owner, setting, True)
-    assert_refused(trainer, advice)
+    trainer.args._n_gpu = 2
+    assert_refused(trainer, "one process on each device")
 
 
-def test_images(model_folder, server):
-    pictures = Dataset.from_dict({"prompt": ["a"] * 8, "image": [None] * 8})
-    assert_refused(make_trainer(model_folder, server, "grpo", {"train_dataset": pictures}), "text only")
+@pytest.mark.parametrize("kind", ["grpo", "rloo"])
+def test_old_logprobs_that_come_by_another_path(model_folder, server, kind):
+    trainer = make_trainer(model_folder, server, kind)
+    install(trainer)
+    del trainer._get_per_token_logps_and_entropies
+    assert_refused(trainer, "old logprobs were computed without replay")
 
 
 def test_prompt_learning(server):
@@ -133,3 +148,12 @@ def test_a_trl_that_lacks_a_hook(model_folder, server):
 def test_something_that_is_no_trainer():
     with pytest.raises(rx.RoutingError, match="not Qwen3MoeForCausalLM"):
         install(tiny_model())
+    with pytest.raises(rx.RoutingError, match="not DPOTrainer"):
+        with_replay(trl.DPOTrainer)
+    with pytest.raises(rx.RoutingError, match=r"call install\(trainer\)"):
+        with_replay(tiny_model())
+
+
+def test_async_grpo():
+    with pytest.raises(rx.RoutingError, match="drops routing in the process that generates"):
+        with_replay(import_module("trl.experimental.async_grpo").AsyncGRPOTrainer)
