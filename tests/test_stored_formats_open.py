@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import routed_experts as rx
+from samples import assert_same_sample, assert_same_samples
 from wire import DATA, assert_rows
 
 STORED = DATA / "stored" / "0.1.0"
@@ -85,3 +86,60 @@ def test_objects_with_a_loss_mask_and_shared_rows_open():
         assert (sample.generated.tolist(), sample.logprobs.tolist()) == ([0, 0, 1, 1], [0, 0, -0.5, -2])
         assert sample.extra == {"reward": 1.0}
     assert (stored["batch"].logprobs.tolist(), stored["batch"].layers) == ([0, 0, -0.5, -2], (1,))
+
+
+EPISODE_ROWS = np.array([[[position % 8, (position + 1) % 8]] for position in range(20)])
+
+
+def episodes():
+    return pickle.loads((STORED.parent / "0.2.0" / "episodes.pickle").read_bytes())
+
+
+def episode(tokens, sampled, rows, start=0, unknown=(), **extra):
+    """A sample as those in that file: the tokens count from 0, and a sampled one's logprob is a quarter of it."""
+    generated = np.isin(np.arange(tokens), sampled)
+    logprobs = np.where(generated, -np.arange(tokens) / 4, 0)
+    logprobs[list(unknown)] = np.nan
+    routing = rx.RoutedExperts.from_numpy(EPISODE_ROWS[start:rows], start=start)
+    return rx.Sample(range(tokens), routing, generated=generated, logprobs=logprobs, extra=extra)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "sampled", "unknown"),
+    [
+        ("two turns", 10, [2, 3, 4, 7, 8, 9], []),
+        ("fork inside a turn", 8, [2, 3, 4, 7], []),
+        ("fork at the last row", 9, [2, 3, 4, 7, 8, 9], []),
+        ("aborted", 10, [2, 3, 4, 7, 8, 9], []),
+        ("no routing", 5, [2, 3, 4], []),
+        ("a turn without logprobs", 13, [2, 3, 4, 7, 8, 9, 11, 12], [7, 8, 9]),
+    ],
+)
+def test_a_trajectory_of_0_2_0_goes_on(name, tokens, sampled, unknown):
+    stored = episodes()[name]
+    extra = {"task": "sum", "reward": 9.0} if "turn" in name or "fork" in name else {"task": "sum"}
+    extra = {"no routing": {}, "a turn without logprobs": {"task": "sum"}}.get(name, extra)
+    for trajectory in (pickle.loads(pickle.dumps(stored)), stored):
+        assert trajectory.token_ids.tolist() == list(range(tokens))
+        assert trajectory.sample(on_missing="fill").extra == extra
+        trajectory.add(episode(16, [15], 15, trajectory.next_start(range(15))))
+        assert_same_samples(trajectory.samples(pad=None), [episode(16, [*sampled, 15], 15, unknown=unknown, **extra)])
+        trajectory.add(rx.Sample([0, 1, 50, 51], EPISODE_ROWS[:3], generated=[0, 0, 0, 1]))
+        assert [len(sample) for sample in trajectory.samples()] == [16, 4]
+
+
+def test_the_other_trajectories_and_samples_of_0_2_0_open():
+    stored = episodes()
+    two_turns, other_branch, cut = stored["samples"]
+    assert_same_sample(two_turns[:9], episode(9, [2, 3, 4, 7, 8], 9, task="sum", reward=9.0))
+    assert_same_sample(stored["two turns"].sample(), two_turns)
+    assert_same_sample(stored["other branch"].sample(), other_branch)
+    assert other_branch.logprobs.tolist() == [0, 0, -0.5, 0, -3]
+    assert (cut.generated.tolist(), cut.logprobs, cut.routing.start) == ([0] * 7 + [1], None, 4)
+    assert (len(stored["empty"]), stored["a turn without a mask"].sample().generated) == (0, None)
+    assert stored["a turn without a mask"].fork(at=4).sample().generated.tolist() == [0, 0, 1, 1]
+    assert_rows(stored["rows without tokens"].finish(9), EPISODE_ROWS[:9])
+    changed = stored["changed rows"]
+    assert (changed.changed_rows, changed.finish(4).dtype) == (1, "uint8")
+    assert_rows(changed.finish(4), EPISODE_ROWS[[0, 1, 2, 7]])
+    assert stored["negative token"].shared_prefix([5, -6, 8]) == 2

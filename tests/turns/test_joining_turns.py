@@ -125,15 +125,16 @@ def test_next_start():
 def test_rewritten_history():
     trajectory = holding(R[:59], range(60))
     rewritten = [*range(10), *range(100, 175)]
-    for use in (trajectory.next_start, lambda ids: trajectory.add(at(59, R[59:79]), ids)):
-        with pytest.raises(rx.AlignmentError, match=r"position 10.*fork\(at=10\)"):
-            use(rewritten[:80])
+    with pytest.raises(rx.AlignmentError, match="from start 10"):
+        trajectory.add(at(59, R[59:79]), rewritten[:80])
     branch = trajectory.fork(at=trajectory.shared_prefix(rewritten))
-    assert branch.next_start(rewritten[:80]) == 10
+    assert branch.next_start(rewritten[:80]) == trajectory.next_start(rewritten[:80]) == 10
     other = rows(74, seed=1)
     branch.add(at(10, other), rewritten)
     assert_rows(branch.finish(85), with_filler(np.concatenate([R[:10], other])), padding=1)
     assert_rows(held(trajectory), R[:59])
+    trajectory.add(at(10, other), rewritten)
+    assert trajectory.finish(85) == branch.finish(85)
 
 
 def test_a_shared_prefix_needs_token_ids():

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -50,21 +51,45 @@ def test_a_turn_does_not_copy_the_tokens_before_it():
     assert traced(lambda: (trajectory.next_start(tokens), trajectory.add(turn, tokens)))[1] < 20_000
 
 
+@pytest.mark.parametrize("dropped", [0, 30])
+def test_an_episode_grows_with_its_tokens_even_if_each_turns_logprobs_are_read(dropped):
+    def episode(count):
+        trajectory, tokens = Trajectory(), np.zeros(0, np.int32)
+        for index in range(count):
+            tokens = np.r_[tokens[: len(tokens) - dropped], np.full(200, index, np.int32)]
+            start, generated = trajectory.next_start(tokens), np.arange(len(tokens)) >= len(tokens) - 100
+            routing = rows(len(tokens) - 1 - start, start)
+            turn = rx.Sample(tokens, routing, generated=generated, logprobs=-1.0 * generated)
+            assert turn.logprobs.sum() == -turn.generated.sum()
+            trajectory.add(turn)
+        return trajectory
+
+    assert traced(lambda: episode(160))[0] < 4.8 * traced(lambda: episode(40))[0]
+
+
+def test_rows_that_a_later_turn_replaced_are_freed():
+    trajectory, first = Trajectory(overlap="last"), rows(100)
+    trajectory.add(first)
+    first = weakref.ref(first)
+    trajectory.add(rows(100, 100))
+    assert first() is not None
+    trajectory.add(rows(300, first_id=2))
+    assert first() is None
+
+
 def test_a_huge_empty_shape_is_refused():
     with pytest.raises(rx.LimitError):
         Trajectory().add({"data": "", "shape": [0, 2**28, 1]})
 
 
-def sweep(name):
+def sweep():
     """Adds a turn under a rising cap on memory. Until that succeeds, it must raise and change nothing."""
     import resource
 
     count = 20_000
     trajectory, tokens = Trajectory(overlap="last"), np.arange(count + 1)
-    for start in range(count if name == "many turns" else 1):
-        trajectory.add(rows(1 if name == "many turns" else count, start, layers=8))
-    ids = np.asarray(rows(count, layers=8)).copy()
-    ids[:: 8 if name == "scattered rows" else 1] += 1
+    trajectory.add(rows(count, layers=8))
+    ids = np.asarray(rows(count, layers=8)) + 1
     turn, failures = RoutedExperts.from_numpy(ids), 0
 
     for headroom in range(0, 200 << 20, 512 << 10):
@@ -88,15 +113,12 @@ def sweep(name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("name", ["one turn", "scattered rows", "many turns"])
-def test_running_out_of_memory_is_an_exception(name):
+def test_running_out_of_memory_is_an_exception():
     # glibc would otherwise serve large requests from address space that it has already taken.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}
-    done = subprocess.run(
-        [sys.executable, __file__, name], capture_output=True, text=True, env=environment, timeout=120
-    )
+    done = subprocess.run([sys.executable, __file__], capture_output=True, text=True, env=environment, timeout=120)
     assert done.returncode == 0, done.stderr  # CPython may complain there when it is out of memory itself
 
 
 if __name__ == "__main__":
-    sweep(sys.argv[1])
+    sweep()

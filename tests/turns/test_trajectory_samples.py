@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from episodes import holding
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,13 +19,6 @@ R = rows(100)
 def turn(start, tokens, ids=R):
     """A reply for the tokens 0, 1, 2..., with routing from `start` on."""
     return Sample(range(tokens), RoutedExperts.from_numpy(with_filler(ids[start : tokens - 1]), start=start, padding=1))
-
-
-def holding(*turns, **settings):
-    trajectory = Trajectory(**settings)
-    for sample in turns:
-        trajectory.add(sample)
-    return trajectory
 
 
 def facts(caught):
@@ -80,9 +74,7 @@ def test_rows_without_tokens_give_no_sample_until_tokens_follow():
 @pytest.mark.parametrize(
     ("use", "expected"),
     [
-        (lambda t: t.add(Sample([0, 1, 77, 3, 4, 5], turn(4, 6).routing)), ("token_ids", 2, 77, 2)),
-        (lambda t: t.add(Sample([0, 77], None)), ("token_ids", 1, 77, 1)),
-        (lambda t: t.next_start([0, 1, 77, 3, 4]), ("token_ids", 2, 77, 2)),
+        (lambda t: t.add(Sample([0, 1, 77, 3, 4, 5], turn(4, 6).routing)), ("routing", 2, 4, 2)),
         (lambda t: t.next_start(3), ("prompt", 4, 3, None)),
         (lambda t: t.add(turn(6, 9)), ("routing", 4, 6, 4)),
         (lambda t: t.add(turn(4, 9).routing, range(12)), ("token_ids", 9, 12, None)),
@@ -142,11 +134,15 @@ def test_the_callers_token_array_is_not_kept():
     assert trajectory.sample() == turn(0, 5)
 
 
-def test_any_integer_is_compared_as_a_token():
-    trajectory = Trajectory()
-    trajectory.add(R[:3], [-100, 2**40, 1, 2])
-    assert trajectory.shared_prefix([-100, 2**40, 5]) == 2
-    assert trajectory.shared_prefix(np.array([-100, 0, 1], np.int32)) == 1
+@pytest.mark.parametrize("form", [list, np.array])
+@pytest.mark.parametrize("token", [-6, 2**31, 2**32 + 2])
+@pytest.mark.parametrize("position", [2, 5])
+def test_add_refuses_what_is_no_token_id(form, token, position):
+    trajectory, tokens = holding(turn(0, 5)), list(range(7))
+    tokens[position] = token
+    with pytest.raises(rx.FormatError, match=f"position {position}"):
+        trajectory.add(R[:6], form(tokens))
+    assert trajectory.samples() == [turn(0, 5)]
 
 
 @pytest.mark.parametrize("overlap", ["first", "last"])

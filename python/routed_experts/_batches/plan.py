@@ -15,7 +15,7 @@ from .._values.arrays import plain_list
 from .._values.errors import AlignmentError, RoutingError
 from .._values.layout import MoeLayout
 from .._values.options import OnMissing, Pad, fills_missing
-from .._values.sample import Sample
+from .._values.sample import Sample, generated_tails, logprob_tails
 
 Samples: TypeAlias = "Iterable[Sample | Payload | None]"
 
@@ -104,16 +104,16 @@ class Plan:
         return self._lay_out([sample.token_ids for sample in self._inputs.samples], np.int32, rows, padding=0xFF)
 
     def generated(self, rows: tuple[int, ...]) -> NDArray[np.bool_] | None:
-        return self._lay_out([mask.tail for s in self._inputs.samples if (mask := s._generated)], np.bool_, rows)
+        return self._lay_out(generated_tails(self._inputs.samples), np.bool_, rows)
 
     def logprobs(self, rows: tuple[int, ...]) -> NDArray[np.float32] | None:
-        return self._lay_out([values.tail for s in self._inputs.samples if (values := s._logprobs)], np.float32, rows)
+        return self._lay_out(logprob_tails(self._inputs.samples), np.float32, rows)
 
     def _lay_out(
-        self, tails: list[NDArray[Any]], dtype: DTypeLike, rows: tuple[int, ...], padding: int = 0
+        self, tails: list[Any] | None, dtype: DTypeLike, rows: tuple[int, ...], padding: int = 0
     ) -> NDArray[Any] | None:
         """None unless every sample has values. Padding is filled with the byte `padding`."""
-        if len(tails) < len(self._inputs.lengths):
+        if tails is None or len(tails) < len(self._inputs.lengths):
             return None
         return view(self._geometry.lay_out(tails, np.dtype(dtype).itemsize, padding), dtype, rows)
 

@@ -13,7 +13,7 @@ from .._values.parts import end_of, fills_its_memory, shareable
 from .._values.routing import RoutedExperts, wrap
 from .._values.sample import Sample
 from .._values.token_ids import common_prefix
-from .._values.token_values import frozen
+from .tree import frozen
 
 # One sample's rows are compared with all the others' in blocks of this size, which stay in the processor's cache.
 _BLOCK_BYTES = 256 << 10
@@ -88,12 +88,7 @@ class _Member:
             start = end_of(self.new_parts[-1]) if self.new_parts else self._starts[0]
             if start < self.end or not self.new_parts:
                 self.new_parts.append(self.own_part(start, self.end))
-        return sample._replace(
-            token_ids=frozen(self.tokens),
-            routing_parts=tuple(self.new_parts),
-            _generated=sample._generated and sample._generated.copy(),
-            _logprobs=sample._logprobs and sample._logprobs.copy(),
-        )
+        return sample._replace(token_ids=frozen(self.tokens), routing_parts=tuple(self.new_parts))
 
 
 def _branches(group: list[_Member], position: int) -> list[list[_Member]]:

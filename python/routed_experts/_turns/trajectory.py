@@ -1,8 +1,10 @@
-"""The routing of one conversation, stitched from its turns by position."""
+"""An episode's turns, joined into samples."""
 
 from __future__ import annotations
 
+from itertools import chain
 from numbers import Integral
+from types import MappingProxyType
 from typing import Any, Literal, Self, Unpack
 
 import numpy as np
@@ -13,25 +15,26 @@ from .._payloads.sources import Payload
 from .._values.errors import AlignmentError, MissingRoutingError, RoutingError
 from .._values.layout import MoeLayout
 from .._values.options import Options
-from .._values.parts import Parts, for_pickle, moved
+from .._values.parts import Parts, moved
 from .._values.routing import RoutedExperts, check_pickle_version, wrap
 from .._values.sample import Sample, adopt
 from .._values.sources import rows_source
 from .._values.token_ids import frozen_token_ids
-from .row_chain import RowChain
-from .stitch import stitch
-from .token_history import TokenHistory, as_token_ids
-from .turn import place, sample_tokens
-from .turn_values import TurnValues
+from .._values.token_values import tail_of
+from . import stored
+from .placing import as_token_ids, place, sample_tokens
+from .stitch import NewTurn
+from .tree import GIVEN, ROOT, SAMPLED, UNKNOWN, Turn, shared_lengths
 
-# Version 1 held the token ids of the rows only. Version 2 held the whole sequence, but no mask, logprobs or extra.
-_PICKLE_VERSION = 3
+_PICKLE_VERSION = 4
 
 
 class Trajectory:
-    """Joins the turns of one conversation into one sample, so that each request asks only for the rows that are new.
+    """Joins the turns of an episode into samples, so that each request asks only for the rows that are new.
 
-    It holds rows from position 0 on, and checks each turn's tokens against those that the rows belong to.
+    A turn whose tokens agree with an earlier one's extends it. A turn that differs, as when a chat template drops
+    earlier reasoning, opens a *branch* there. `samples` gives one sample for each branch. Every other member that
+    describes a sequence speaks of the latest turn's branch.
 
     Args:
         layout: The model's. With it, expert ids are checked against the number of experts.
@@ -45,8 +48,8 @@ class Trajectory:
         >>> trajectory.next_start([5, 6, 7])
         1
         >>> trajectory.add(Sample([5, 6, 7, 8], RoutedExperts.from_numpy([[[3, 4]], [[5, 6]]], start=1)))
-        >>> len(trajectory.sample())
-        4
+        >>> [len(sample) for sample in trajectory.samples()]
+        [4]
     """
 
     def __init__(
@@ -56,20 +59,26 @@ class Trajectory:
             raise RoutingError(f"overlap must be 'first' or 'last', got {overlap!r}", field="overlap", got=overlap)
         self._options = _core.Options(layout=layout, dtype=dtype)
         self._layout, self._overlap = layout, overlap
-        self._rows = RowChain()
+        # Oldest first. `samples` trains each from some position on, because older branches train the tokens before it.
+        self._branches, self._trained_from = [ROOT], [0]
+        self._latest = 0
+        # A fork at the last row drops the last token. This is the branch with it, in case the next turn brings it back.
+        self._uncut: Turn | None = None
         # Zero rows with the layers and top_k of the first turn.
         self._columns: RoutedExperts | None = None
-        # As far as `add` was told. Tokens past the rows are not binding: no row depends on them yet.
-        self._tokens = TokenHistory()
-        self._values = TurnValues()
         self._changed_rows = 0
+
+    @property
+    def _branch(self) -> Turn:
+        return self._branches[self._latest]
 
     def __len__(self) -> int:
         """The number of rows held."""
-        return self._rows.end
+        return self._branch.rows_end
 
     def __repr__(self) -> str:
-        return f"Trajectory(rows={len(self)}, changed_rows={self._changed_rows})"
+        branches = f", branches={len(self._branches)}" if len(self._branches) > 1 else ""
+        return f"Trajectory(rows={len(self)}, changed_rows={self._changed_rows}{branches})"
 
     @property
     def changed_rows(self) -> int:
@@ -79,152 +88,206 @@ class Trajectory:
     @property
     def token_ids(self) -> NDArray[np.int32]:
         """The sequence so far, last token included, as a read-only array. It ends where `add` was not given tokens."""
-        return frozen_token_ids(self._tokens.to_numpy())
+        return frozen_token_ids(self._branch.arrays()[0])
 
     def next_start(self, prompt: ArrayLike | int) -> int:
         """The first position whose routing the next request has to ask for.
 
         Args:
-            prompt: The request's token ids, or just their count.
+            prompt: The request's token ids. Their count is enough if the prompt continues the latest turn.
 
         Returns:
-            The number of rows held, but at most the prompt's length less one, which is all that servers accept.
+            How many of the prompt's rows some branch holds, but at most the prompt's length less one, which is all
+            that servers accept.
 
         Raises:
-            AlignmentError: The prompt does not begin with the tokens whose rows are held. Go on from a `fork`.
+            AlignmentError: The prompt is shorter than the rows held, and no token ids show where it leaves them.
         """
         if isinstance(prompt, Integral):
-            length = _core.count(prompt, "prompt")
+            branch, length, is_checked = self._branch, _core.count(prompt, "prompt"), False
         else:
-            token_ids = as_token_ids(prompt)
-            self._tokens.cut(len(self)).check_continued_by(token_ids)
-            length = len(token_ids)
-        if length < len(self):
+            ids = as_token_ids(prompt)
+            lengths = shared_lengths(self._branches, ids)
+            branch, length, shared = self._branches[lengths.index(max(lengths))], len(ids), max(lengths)
+            if is_checked := shared < branch.end:
+                branch = branch.cut(shared)
+        if length < branch.rows_end and not is_checked:
             raise AlignmentError(
-                f"prompt: expected at least the {len(self)} tokens whose rows are held, got {length}. "
-                f"History was rewritten: go on with fork(at=...), at most {length}",
+                f"prompt: expected at least the {branch.rows_end} tokens whose rows are held, got {length}. "
+                "If history was rewritten, give token ids to add and next_start, or go on with fork(at=...)",
                 field="prompt",
-                expected=len(self),
+                expected=branch.rows_end,
                 got=length,
             )
-        return max(0, min(len(self) - self._rows.ends_with_unmarked_filler(), length - 1))
+        return max(0, min(branch.rows_end - _ends_with_unmarked_filler(branch), length - 1))
 
     def shared_prefix(self, token_ids: ArrayLike) -> int:
-        """How many of the held rows belong to `token_ids` too: the place to `fork` at.
+        """How many of the held rows belong to `token_ids` too.
 
         Raises:
             AlignmentError: The answer depends on rows that were added without their tokens.
         """
-        ids, known = as_token_ids(token_ids), self._tokens.cut(len(self))
-        shared = known.common_prefix(ids)
-        if shared == len(known) < min(len(self), len(ids)):
-            raise self._tokens_unknown()
-        return shared
+        ids = as_token_ids(token_ids)
+        (shared,) = shared_lengths([self._branch], ids)
+        if shared == self._branch.end < min(len(self), len(ids)):
+            raise _tokens_unknown(self._branch)
+        return min(shared, len(self))
 
     def add(
         self, routing: Sample | Payload | None, token_ids: ArrayLike | None = None, *, start: int | None = None
     ) -> None:
-        """Place a turn's rows by their start, without its filler row. After an error, nothing has changed.
+        """Add a turn to the branch that shares the most tokens with it. After an error, nothing has changed.
 
         Args:
             routing: A `Sample`, a `RoutedExperts`, or anything that `decode` takes. None is ignored. A `Sample`
-                without routing adds only its tokens.
-            token_ids: The whole sequence, prompt and completion. A `Sample` brings its own.
+                without routing adds all but rows.
+            token_ids: The whole sequence, prompt and completion. A `Sample` brings its own. Without them, the rows
+                go to the latest turn's branch.
             start: The position of row 0, for a payload that does not state it. Without either, the rows are taken
                 to cover the whole sequence.
 
         Raises:
-            AlignmentError: A token differs from the one that a held row belongs to; the turn leaves a gap; or its
-                rows do not fit its tokens, or the layers and top_k of the earlier turns.
+            AlignmentError: The turn's rows start too late for its branch: `expected` is the start to request. Or they
+                do not fit its tokens, or the layers and top_k of the earlier turns.
+            FormatError: A token id is negative or too large.
             InvalidRoutingError: A row that would be kept has an id out of range.
         """
-        sample = routing if isinstance(routing, Sample) else None
-        if sample is not None:
-            token_ids = sample_tokens(sample, token_ids)
-        elif routing is None:
+        if routing is None:
             return
+        sample = routing if isinstance(routing, Sample) else None
+        token_ids = token_ids if sample is None else sample_tokens(sample, token_ids)
         ids = None if token_ids is None else as_token_ids(token_ids)
-        binding = self._tokens.cut(len(self))
-        if ids is not None:
-            binding.check_continued_by(ids)
-        rows, columns, changed = self._rows, self._columns, 0
-        for index, part in enumerate([routing] if sample is None else sample.routing_parts):
-            turn = place(part, None if index else start, None if ids is None else len(ids), self._options)
-            columns = turn[:0].copy() if columns is None else columns
-            if self._columns is None or turn.shape[1:] != columns.shape[1:]:
+        parts = list(routing.routing_parts if isinstance(routing, Sample) else [routing])
+        columns = self._columns
+        if parts:
+            parts[0] = first = place(parts[0], start, None if ids is None else len(ids), self._options)
+            columns = first[:0].copy() if columns is None else columns
+            if self._columns is None or first.shape[1:] != columns.shape[1:]:
                 # There are no rows to compare, so this only checks layers and top_k.
-                _core.compare(rows_source(columns, "the trajectory"), rows_source(turn), self._options)
-            turn_wins, check_ids = self._overlap == "last", self._layout is not None
-            rows, differing = stitch(rows, turn, self._options, turn_wins=turn_wins, check_ids=check_ids)
-            changed += differing
+                _core.compare(rows_source(columns, "the trajectory"), rows_source(first), self._options)
+        turn = NewTurn(ids, parts, sample, self._options, wins=self._overlap == "last")
+        if ids is None:
+            self._branches[self._latest], changed = turn.laid_over(self._branch)
+        else:
+            changed = self._add_by_tokens(turn, ids)
+        self._uncut, self._columns, self._changed_rows = None, columns, self._changed_rows + changed
 
-        tokens = binding if rows.end > len(self) else self._tokens
-        if ids is not None and len(ids) > len(binding):
-            tokens = binding.extended_to(ids)
-        self._values = self._values.with_turn(sample, tokens, len(binding))
-        self._rows, self._columns, self._tokens = rows, columns, tokens
-        self._changed_rows += changed
+    def _add_by_tokens(self, turn: NewTurn, ids: NDArray[Any]) -> int:
+        """Extends a branch or opens one. Returns how many overlapping rows differed."""
+        branches, trained_from = list(self._branches), list(self._trained_from)
+        if self._uncut is not None:
+            branches = [self._uncut.cut(max(len(self), *shared_lengths([self._uncut], ids)))]
+        lengths = shared_lengths(branches, ids)
+        # Of equals, the oldest: a turn that is added a second time then meets its first copy, and is trained once.
+        index = lengths.index(shared := max(lengths))
+        if shared < min(branches[index].end, len(ids)):
+            branches.append(branches[index].cut(shared))
+            trained_from.append(shared)
+            index = len(branches) - 1
+        branch, trained_from[index] = turn.overlay_values(branches[index], trained_from[index])
+        branches[index], changed = turn.laid_over(branch)
+        for number, (other, shared) in enumerate(zip(branches, lengths, strict=False)):
+            if shared == len(ids) and number != index:  # the whole turn lies before the two part
+                branches[number], _ = turn.laid_over(turn.overlay_values(other, 0)[0])
+            elif other.rows_end < min(shared, branches[index].rows_end):  # an aborted turn left it short of rows
+                branches[number] = other.with_rows(branches[index].cut(shared).rows_from(other.rows_end))
+        self._branches, self._trained_from = branches, trained_from
+        self._latest = self._latest if lengths[self._latest] == len(ids) else index
+        return changed
 
     def fork(self, at: int | None = None) -> Self:
-        """A branch that shares the first `at` rows and tokens, or all of them, without copying.
+        """A separate trajectory that begins with the first `at` rows and tokens, or all. Nothing is copied.
+
+        It holds only the latest turn's branch, and the `extra` of the turns that it holds whole.
 
         Raises:
             AlignmentError: `at` is above the number of rows held.
         """
-        branch = type(self)(self._layout, self._options.dtype, self._overlap)
-        branch._rows, branch._columns, branch._tokens = self._rows, self._columns, self._tokens
-        branch._values = self._values
+        fork, branch = type(self)(self._layout, self._options.dtype, self._overlap), self._branch
+        fork._uncut = self._uncut
         if at is not None:
             end = _core.count(at, "at")
             if end > len(self):
                 problem = f"at must be at most the {len(self)} rows held, got {end}"
                 raise AlignmentError(problem, field="at", expected=len(self), got=end)
-            branch._rows, branch._tokens = self._rows.cut(end), self._tokens.cut(end)
-            # A fork after the last row drops the last token, but remembers that it was generated, in case it returns.
-            if end < len(self):
-                branch._values = self._values.cut(end)
-        return branch
+            branch, fork._uncut = branch.cut(end), (self._uncut or branch) if end == len(self) else None
+        fork._branches, fork._columns = [branch], self._columns
+        return fork
 
-    def sample(self, **options: Unpack[Options]) -> Sample:
-        """The conversation so far. The trajectory can still take more turns.
+    def samples(self, **options: Unpack[Options]) -> list[Sample]:
+        """One sample for each branch, oldest first. The trajectory can still take more turns.
 
         Args:
             **options: As for `finish`. `max_seq_len` cuts the tokens too.
 
         Returns:
-            `token_ids` with one row each. Its routing is None if no turn had any, unless `on_missing` is "fill". It
-            shares its rows with the trajectory and its forks. `generated` and `logprobs` are those of all turns
-            together, or None if a turn had none. In `extra`, a later turn's value wins.
+            Samples that share their rows. Each sampled token is `generated` in exactly one of them, with its logprob.
+            A branch with nothing to train is left out, unless it is the only one. Routing is None if no turn had any,
+            unless `on_missing` is "fill". In `extra`, a later turn's value wins.
 
         Raises:
             AlignmentError: Rows were added without their tokens, or tokens without their rows.
             MissingRoutingError: Nothing was added.
         """
-        if len(self._tokens) < len(self):
-            raise self._tokens_unknown()
-        if not self._tokens and self._columns is None:
-            raise MissingRoutingError("the trajectory is empty: add a Sample first")
-        merged = self._merged(options)
-        checked = _core.Options(**merged)
-        ids, parts = self.token_ids, Parts()
-        if self._columns is not None or options.get("on_missing") == "fill":
-            parts = self._parts(len(ids), merged, checked)
-        sample = self._values.applied_to(adopt(ids, None)._replace(routing_parts=parts))
-        return sample[: options.get("max_seq_len")]
+        limit = _core.Options(**self._merged(options)).max_seq_len
+        return [
+            self._sample_of(branch, trained_from, options)
+            for branch, trained_from in zip(self._branches, self._trained_from, strict=True)
+            if len(self._branches) == 1 or branch.arrays()[1][trained_from:limit].any()
+        ]
 
-    def _parts(self, tokens: int, options: Options, checked: _core.Options) -> Parts:
-        """The rows held, as they are if the options allow it, and then the missing rows and the filler."""
-        segments = self._rows.segments()
-        is_short = tokens > len(self) + 1 and options.get("on_missing") != "fill"
-        if not segments or is_short or checked.dtype != self._options.dtype or "max_bytes" in options:
-            return (self.finish(tokens, **options),)
-        if options["layout"] != self._layout:
-            for segment in segments:
-                _core.check_ids(rows_source(segment), checked)
+    def sample(self, **options: Unpack[Options]) -> Sample:
+        """The latest turn's branch, with all of its sampled tokens `generated`. Otherwise as `samples`.
+
+        Raises:
+            AlignmentError: History was rewritten, so that this would leave out a sampled token other than a turn's
+                last. Use `samples`.
+        """
+        lengths = shared_lengths(self._branches, self.token_ids) if len(self._branches) > 1 else []
+        left_out = chain.from_iterable(map(_sampled_from, self._branches, lengths))
+        if (position := min(left_out, default=None)) is not None:
+            raise AlignmentError(
+                f"history was rewritten, so one sample would leave out the token that was sampled at position "
+                f"{position}. Use samples(), which gives one sample for each branch",
+                field="token_ids",
+                position=position,
+            )
+        return self._sample_of(self._branch, 0, options)
+
+    def _sample_of(self, branch: Turn, trained_from: int, options: Options) -> Sample:
+        if branch.end < branch.rows_end:
+            raise _tokens_unknown(branch)
+        if not branch.end and self._columns is None:
+            raise MissingRoutingError("the trajectory is empty: add a Sample first")
+        ids, marks, logprobs = branch.arrays()
+        if UNKNOWN not in marks[trained_from:]:
+            marks[:trained_from], logprobs[:trained_from] = GIVEN, 0
+        # The logprobs are None, and not all NaN, if none is known.
+        is_unknown = np.isnan(logprobs)
+        has_logprobs = not is_unknown.any() or (~is_unknown & ((marks == SAMPLED) | (logprobs != 0))).any()
+        extra = {name: value for turn in branch.split()[1] if turn.extra for name, value in turn.extra.items()}
+        sample = adopt(frozen_token_ids(ids), self._parts(branch, options), len(ids), None)._replace(
+            _generated=None if UNKNOWN in marks else tail_of(marks),
+            _logprobs=tail_of(logprobs) if has_logprobs else None,
+            extra=MappingProxyType(extra),
+        )
+        return sample if options.get("max_seq_len") is None else sample[: options["max_seq_len"]]
+
+    def _parts(self, branch: Turn, options: Options) -> Parts:
+        """The branch's rows, as they are if the options allow it, and then the missing rows and the filler."""
+        uncut = _core.Options(**self._merged({**options, "max_seq_len": None}))
+        fills = options.get("on_missing") == "fill"
+        if self._columns is None and not fills:
+            return ()
+        parts, lacking = branch.rows_from(0), branch.end - branch.rows_end
+        if not parts or (lacking > 1 and not fills) or uncut.dtype != self._options.dtype or "max_bytes" in options:
+            return (self._joined(branch, branch.end, options),)
+        if options.get("layout", self._layout) != self._layout:
+            for part in parts:
+                _core.check_ids(rows_source(part), uncut)
         # The ending is made after the last row, which `pad="repeat"` copies.
-        uncut: Options = {**options, "max_seq_len": None}
-        ending = wrap(_core.join([rows_source(segments[-1][-1:])], tokens - len(self) + 1, _core.Options(**uncut)))[1:]
-        return (*segments, moved(ending, len(self), ending.padding)) if len(ending) else tuple(segments)
+        ending = wrap(_core.join([rows_source(parts[-1][-1:])], lacking + 1, uncut))[1:]
+        return (*parts, moved(ending, branch.rows_end, ending.padding)) if len(ending) else tuple(parts)
 
     def finish(self, num_tokens: int, **options: Unpack[Options]) -> RoutedExperts:
         """The routing alone: one row for each token, with filler for the last if no turn supplied it.
@@ -237,31 +300,51 @@ class Trajectory:
             AlignmentError: `num_tokens` does not fit the rows.
             MissingRoutingError: No routing was added.
         """
-        segments = self._rows.segments() or ([] if self._columns is None else [self._columns])
-        checked = _core.Options(**self._merged(options))
-        return wrap(_core.join([rows_source(segment) for segment in segments], num_tokens, checked))
+        return self._joined(self._branch, num_tokens, options)
+
+    def _joined(self, branch: Turn, num_tokens: int, options: Options) -> RoutedExperts:
+        parts = branch.rows_from(0) or ([] if self._columns is None else [self._columns])
+        return wrap(_core.join(list(map(rows_source, parts)), num_tokens, _core.Options(**self._merged(options))))
 
     def _merged(self, options: Options) -> Options:
         return {"layout": self._layout, "dtype": self._options.dtype, **options}
 
-    def _tokens_unknown(self) -> AlignmentError:
-        known = len(self._tokens)
-        problem = f"the rows from position {known} on came without token ids: pass token_ids to add, or a Sample"
-        return AlignmentError(problem, field="token_ids", expected=len(self), got=known, position=known)
-
     def __getstate__(self) -> tuple[Any, ...]:
-        settings, token_ids = (self._layout, self._options.dtype, self._overlap), self._tokens.to_numpy().tolist()
-        segments, values = for_pickle(self._rows.segments()), self._values.to_plain(len(token_ids))
-        return _PICKLE_VERSION, settings, self._columns, segments, token_ids, self._changed_rows, values
+        settings = self._layout, self._options.dtype, self._overlap
+        records, numbers = stored.flatten([*self._branches, self._uncut or ROOT])
+        branches, uncut = [numbers[branch] for branch in self._branches], self._uncut and numbers[self._uncut]
+        tree = records, branches, self._trained_from, self._latest, uncut
+        return _PICKLE_VERSION, settings, self._columns, tree, self._changed_rows
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        check_pickle_version(state[0], _PICKLE_VERSION)
-        _, settings, columns, segments, token_ids, changed_rows = state[:6]
+        version, settings, columns, *rest = state
+        check_pickle_version(version, _PICKLE_VERSION)
         Trajectory.__init__(self, *settings)
-        for segment in (columns, *segments):
-            Trajectory.add(self, segment)
-        self._tokens, self._changed_rows = TokenHistory().extended_to(as_token_ids(token_ids)), changed_rows
-        if state[0] >= 3:
-            self._values = TurnValues.from_plain(self._tokens, *state[6])
-        elif token_ids:
-            self._values = TurnValues().with_turn(None, self._tokens, 0)
+        self._columns = columns
+        if version < 4:
+            rows, token_ids, self._changed_rows, *values = rest
+            self._branches[0], self._uncut = stored.old_branch(rows, token_ids, *values)
+        else:
+            (records, branches, self._trained_from, self._latest, uncut), self._changed_rows = rest
+            turns = stored.unflatten(records)
+            self._branches, self._uncut = [turns[number] for number in branches], turns[uncut] if uncut else None
+
+
+def _ends_with_unmarked_filler(branch: Turn) -> bool:
+    """Whether only the very last row is all zeros, as after a reply's routing went through a plain array."""
+    end = branch.rows_end
+    if end < 2 or np.count_nonzero(last := np.asarray(branch.rows_from(end - 1)[0])):
+        return False
+    return last.shape[2] > 1 and bool(np.asarray(branch.rows_from(end - 2)[0])[0].any())
+
+
+def _sampled_from(branch: Turn, start: int) -> set[int]:
+    """The positions from `start` on that the branch sampled, without each turn's last token."""
+    before, turns = branch.split(start)
+    positions = before.end + np.flatnonzero(np.concatenate([ROOT.marks, *(turn.marks for turn in turns)]) == SAMPLED)
+    return set(positions[positions >= start].tolist()) - {turn.length - 1 for turn in turns}
+
+
+def _tokens_unknown(branch: Turn) -> AlignmentError:
+    problem = f"the rows from position {branch.end} on came without token ids: pass token_ids to add, or a Sample"
+    return AlignmentError(problem, field="token_ids", expected=branch.rows_end, got=branch.end, position=branch.end)

@@ -13,6 +13,7 @@ from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 from .. import _core
+from .errors import FormatError
 from .routing import RoutedExperts, storing_as, wrap
 from .sources import rows_source
 
@@ -48,14 +49,15 @@ def cut(parts: Parts, end: int) -> Parts:
     return tuple(between(part, part.start, end) for part in parts if part.start < end)
 
 
-def is_most(part: int, whole: int) -> bool:
+def is_worth_a_view(part: int, whole: int) -> bool:
+    """Whether a view of `part` bytes wastes little by keeping all `whole` bytes alive."""
     return 8 * part >= 7 * whole
 
 
 def fills_its_memory(rows: RoutedExperts) -> bool:
     """Whether holding `rows` keeps little else alive, in memory that is ours or cannot change."""
     owner = rows.data.obj
-    return isinstance(owner, (_core.OwnedBytes, bytes)) and is_most(rows.nbytes, memoryview(owner).nbytes)
+    return isinstance(owner, (_core.OwnedBytes, bytes)) and is_worth_a_view(rows.nbytes, memoryview(owner).nbytes)
 
 
 def joined(parts: Sequence[RoutedExperts]) -> RoutedExperts:
@@ -76,6 +78,15 @@ def for_pickle(parts: Sequence[RoutedExperts]) -> list[RoutedExperts]:
         inside = {end_of(view) for view in views if view is not None and part.start < end_of(view) < end_of(part)}
         pieces += [between(part, *piece) for piece in pairwise([part.start, *sorted(inside), end_of(part)])]
     return pieces
+
+
+def check_consecutive(parts: Sequence[RoutedExperts], start: int) -> None:
+    """Refuses parts from a pickle unless they are alike, and follow each other from position `start`."""
+    for part in parts:
+        is_alike = (part.shape[1:], part.dtype) == (parts[0].shape[1:], parts[0].dtype)
+        if part.start != start or not is_alike or (part.padding and part is not parts[-1]):
+            raise FormatError(f"routing: the pickle is damaged: {part} cannot be at position {start}", field="routing")
+        start = end_of(part)
 
 
 def are_shareable(parts: Sequence[RoutedExperts]) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import FrozenInstanceError
-from itertools import pairwise
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -14,13 +13,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from .. import _core
 from .arrays import host_array
-from .errors import AlignmentError, FormatError, RoutingError
+from .errors import AlignmentError, RoutingError
 from .options import OnMissing, fills_missing
-from .parts import Parts, are_shareable, cut, end_of, for_pickle, joined, shareable
+from .parts import Parts, are_shareable, check_consecutive, cut, end_of, for_pickle, joined, shareable
 from .routing import RoutedExperts, check_pickle_version, storing_as, wrap
 from .sources import array_source
 from .token_ids import frozen_token_ids
-from .token_values import TokenValues, read_token_values
+from .token_values import all_values, last_values, read_tails, unknown_logprobs
 
 # Version 1 held the tokens and the routing only.
 _PICKLE_VERSION = 2
@@ -37,7 +36,7 @@ class Sample:
         routing: A `RoutedExperts`, integers as `[tokens, layers, top_k]`, or None if there is none. It must end at the
             last token or at the one before. If it has a filler row, that must be the last token's.
         generated: For each token, whether the model sampled it. This is the loss mask.
-        logprobs: For each token, the server's logprob of that token, and 0 where it was not generated.
+        logprobs: For each token, the server's logprob of that token, 0 where it was not generated, and NaN if unknown.
         extra: Your own values by name, such as a reward.
         on_missing: With "fill", the routing may end early, and the other tokens get missing rows.
 
@@ -61,8 +60,9 @@ class Sample:
     token_ids: NDArray[np.int32]
     routing_parts: Parts
     extra: Mapping[str, Any] = MappingProxyType({})
-    _generated: TokenValues | None = None
-    _logprobs: TokenValues | None = None
+    # Tails: see token_values.py.
+    _generated: bytes | None = None
+    _logprobs: bytes | None = None
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Sample:
         fill_missing = fills_missing(on_missing)
         ids = frozen_token_ids(host_array(token_ids, "token_ids"))
         parts = () if routing is None else (_read_routing(routing, len(ids), fill_missing),)
-        mask, values = read_token_values(generated, logprobs, len(ids))
+        mask, values = read_tails(generated, logprobs, len(ids))
         vars(self).update(token_ids=ids, routing_parts=parts, _generated=mask, _logprobs=values)
         if extra is not None:
             vars(self)["extra"] = _read_extra(extra)
@@ -124,12 +124,12 @@ class Sample:
     @property
     def generated(self) -> NDArray[np.bool_] | None:
         """For each token, whether the model sampled it: the loss mask. Read-only, and None if unknown."""
-        return None if self._generated is None else self._generated.to_numpy()
+        return None if self._generated is None else all_values(self._generated, len(self), np.bool_)
 
     @property
     def logprobs(self) -> NDArray[np.float32] | None:
-        """For each token, the server's logprob of it, and 0 if it was not generated. Read-only, and None if unknown."""
-        return None if self._logprobs is None else self._logprobs.to_numpy()
+        """Each token's logprob on the server: 0 if not generated, NaN if unknown. Read-only; None if none is known."""
+        return None if self._logprobs is None else all_values(self._logprobs, len(self), np.float32)
 
     def with_extra(self, /, **values: Any) -> Self:
         """A sample with these values added to `extra`, or replaced in it. It shares everything else."""
@@ -146,17 +146,18 @@ class Sample:
         return len(self.token_ids)
 
     def __getitem__(self, tokens: slice) -> Self:
-        """`sample[:n]` is the first n tokens, with views of their rows, mask and logprobs, and the same `extra`."""
+        """`sample[:n]` is the first n tokens, with their mask and logprobs, a view of their rows and all `extra`."""
         if not isinstance(tokens, slice):
             raise TypeError(f"a Sample takes a slice such as [:n], got {type(tokens).__name__}")
         first, end, step = tokens.indices(len(self))
         if first != 0 or step != 1:
             raise RoutingError("a token's routing depends on all tokens before it, so a Sample can only be cut as [:n]")
+        dropped = len(self) - end
         return self._replace(
             token_ids=self.token_ids[:end],
             routing_parts=cut(self.routing_parts, end),
-            _generated=self._generated and self._generated.cut(end),
-            _logprobs=self._logprobs and self._logprobs.cut(end),
+            _generated=self._generated and self._generated[: -dropped or None],
+            _logprobs=self._logprobs and self._logprobs[: -4 * dropped or None],
         )
 
     def __eq__(self, other: object) -> bool:
@@ -183,9 +184,8 @@ class Sample:
 
     def __getstate__(self) -> tuple[Any, ...]:
         # Bytes and not arrays, whose pickle would depend on numpy's version.
-        tails = [values and values.tail.tobytes() for values in (self._generated, self._logprobs)]
         routing = for_pickle(self.routing_parts), are_shareable(self.routing_parts)
-        return _PICKLE_VERSION, self.token_ids.tobytes(), *routing, *tails, dict(self.extra)
+        return _PICKLE_VERSION, self.token_ids.tobytes(), *routing, self._generated, self._logprobs, dict(self.extra)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_pickle_version(state[0], _PICKLE_VERSION)
@@ -194,45 +194,45 @@ class Sample:
             return
         _, token_bytes, parts, is_shared, mask_tail, logprobs_tail, extra = state
         ids = np.frombuffer(token_bytes, "<i4")
-        generated, logprobs = _from_tail(mask_tail, "u1", len(ids)), _from_tail(logprobs_tail, "<f4", len(ids))
+        generated = None if mask_tail is None else last_values(mask_tail, len(ids), np.uint8)
+        logprobs = None if logprobs_tail is None else last_values(logprobs_tail, len(ids), np.float32)
         Sample.__init__(self, ids, None, generated=generated, logprobs=logprobs, extra=extra)
         if parts:
-            _check_consecutive(parts)
+            check_consecutive(parts, parts[0].start)
             _check_ends_together(parts[-1], len(ids))
         vars(self)["routing_parts"] = tuple(map(shareable, parts) if is_shared else parts)
 
 
-def adopt(
-    token_ids: NDArray[np.int32],
-    routing: Parts | RoutedExperts | None,
-    prompt_len: int | None = None,
-    logprobs: bytes | NDArray[np.float32] | None = None,
-) -> Sample:
-    """A reply's sample, from read-only arrays whose values and lengths are checked. Nothing is copied or scanned.
+def adopt(token_ids: NDArray[np.int32], parts: Parts, prompt_len: int, logprobs: bytes | None) -> Sample:
+    """A reply's sample, from read-only values whose lengths are already checked. Nothing is copied or scanned.
 
-    Every token after the first `prompt_len` was generated, and `logprobs` has one value for each of those.
+    Every token after the first `prompt_len` was generated, and `logprobs` has one float32 for each of those.
     """
-    sample, tokens = object.__new__(Sample), len(token_ids)
-    members = vars(sample)
-    members["token_ids"] = token_ids
-    members["routing_parts"] = (routing,) if isinstance(routing, RoutedExperts) else routing or ()
-    if prompt_len is not None:
-        members["_generated"] = TokenValues(tokens, np.frombuffer(b"\1" * (tokens - prompt_len), np.bool_))
-    if logprobs is not None:
-        members["_logprobs"] = TokenValues(tokens, np.frombuffer(logprobs, np.float32))
+    sample = object.__new__(Sample)
+    members = sample.__dict__
+    members["token_ids"], members["routing_parts"] = token_ids, parts
+    members["_generated"], members["_logprobs"] = b"\1" * (len(token_ids) - prompt_len), logprobs
     return sample
 
 
 def generated_tails(samples: Sequence[Sample]) -> list[bytes] | None:
-    """Each sample's loss mask as bools, without its leading zeros. None unless every sample has one."""
-    tails = [sample._generated.tail.tobytes() for sample in samples if sample._generated]
+    """The tail of each sample's loss mask, for a batch. None unless every sample has one."""
+    tails = [sample._generated for sample in samples if sample._generated is not None]
     return tails if len(tails) == len(samples) else None
 
 
 def logprob_tails(samples: Sequence[Sample]) -> list[bytes] | None:
-    """Each sample's logprobs as float32, without their leading zeros, and NaN where unknown. None if none are known."""
-    tails = [sample._logprobs.tail.tobytes() for sample in samples if sample._logprobs]
-    return tails if len(tails) == len(samples) else None
+    """The tail of each sample's logprobs, for a batch, with NaN for a sample that has none. None if none is known."""
+    having = [sample for sample in samples if sample._logprobs is not None]
+    if len(having) < len(samples) and all(sample._generated == b"" for sample in having):
+        return None
+    return [_unknown_tail(sample) if sample._logprobs is None else sample._logprobs for sample in samples]
+
+
+def _unknown_tail(sample: Sample) -> bytes:
+    """Without a mask, any token may have been generated."""
+    mask = b"\1" * len(sample) if sample._generated is None else sample._generated
+    return unknown_logprobs(np.frombuffer(mask, np.bool_)).tobytes()
 
 
 def _read_extra(extra: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -261,19 +261,6 @@ def _read_routing(routing: RoutedExperts | ArrayLike, tokens: int, fill_missing:
         routing = RoutedExperts.from_numpy(ids, start=routing.start)
     _check_ends_together(routing, tokens)
     return routing
-
-
-def _from_tail(tail: bytes | None, dtype: str, tokens: int) -> NDArray[Any] | None:
-    if tail is None:
-        return None
-    return np.frombuffer(tail.rjust(tokens * np.dtype(dtype).itemsize, b"\0"), dtype)
-
-
-def _check_consecutive(parts: Parts) -> None:
-    for part, following in pairwise(parts):
-        is_alike = (part.shape[1:], part.dtype) == (following.shape[1:], following.dtype)
-        if part.padding or end_of(part) != following.start or not is_alike:
-            raise FormatError(f"routing: the pickle is damaged: {following} cannot follow {part}", field="routing")
 
 
 def _check_ends_together(routing: RoutedExperts, tokens: int) -> None:

@@ -1,7 +1,12 @@
-"""A sample's loss mask or logprobs: one value for each token, and zero throughout the prompt."""
+"""A sample's loss mask and logprobs, which have one value for each token.
+
+Each is held as a *tail*: the array's bytes without its leading zeros. Written out, the zeros of a long prompt would
+add a twentieth to the memory of a group that shares the prompt's routing.
+"""
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,52 +16,30 @@ from .arrays import bool_array, host_array
 from .errors import AlignmentError, FormatError, RoutingError
 
 
-class TokenValues:
-    """A read-only array whose leading zeros are not stored until somebody asks for the whole.
-
-    Written out, the zeros of a long prompt would add a tenth to a group that shares the prompt's routing.
-    """
-
-    __slots__ = ("_whole", "length", "tail")
-
-    def __init__(self, length: int, tail: NDArray[Any]) -> None:
-        self.length, self.tail = length, tail
-        self._whole = tail if len(tail) == length else None
-
-    @classmethod
-    def copy_of(cls, values: NDArray[Any]) -> TokenValues:
-        is_set = values.view(f"u{values.itemsize}") != 0  # by the bits, so that -0.0 is kept
-        first = int(is_set.argmax()) if is_set.any() else len(values)
-        return cls(len(values), frozen(values[first:]))
-
-    @property
-    def zeros(self) -> int:
-        """How many values come before `tail`."""
-        return self.length - len(self.tail)
-
-    def to_numpy(self) -> NDArray[Any]:
-        if self._whole is None:
-            data = bytes(self.zeros * self.tail.itemsize) + self.tail.tobytes()
-            self._whole = np.frombuffer(data, self.tail.dtype)
-        return self._whole
-
-    def copy(self) -> TokenValues:
-        return TokenValues(self.length, frozen(self.tail))
-
-    def cut(self, end: int) -> TokenValues:
-        """The first `end` values."""
-        return TokenValues(end, self.tail[: max(0, end - self.zeros)])
+def tail_of(values: NDArray[Any] | None) -> bytes | None:
+    if values is None:
+        return None
+    is_set = values.view(f"u{values.itemsize}") != 0  # by the bits, so that -0.0 is kept
+    return values[is_set.argmax() :].tobytes() if is_set.any() else b""
 
 
-def frozen(values: NDArray[Any]) -> NDArray[Any]:
-    """A copy over `bytes`, which cannot be made writable again."""
-    return np.frombuffer(values.tobytes(), values.dtype)
+def last_values(tail: bytes, count: int, dtype: type[np.generic]) -> NDArray[Any]:
+    """The values of the last `count` tokens, as a read-only array."""
+    size = count * np.dtype(dtype).itemsize
+    return np.frombuffer(tail[max(0, len(tail) - size) :].rjust(size, b"\0"), dtype)
 
 
-def read_token_values(
-    generated: ArrayLike | None, logprobs: ArrayLike | None, tokens: int
-) -> tuple[TokenValues | None, TokenValues | None]:
-    """Checked copies of what a user gave to `Sample`."""
+# Samples do not keep their whole arrays. The last few are remembered, so that `sample.logprobs[i]` is cheap in a loop.
+all_values = lru_cache(maxsize=4)(last_values)
+
+
+def unknown_logprobs(generated: NDArray[Any]) -> NDArray[np.float32]:
+    """NaN at the generated tokens, and 0 at the others."""
+    return np.where(generated, np.float32("nan"), np.float32(0))
+
+
+def read_tails(generated: ArrayLike | None, logprobs: ArrayLike | None, tokens: int) -> list[bytes | None]:
+    """Checks the mask and the logprobs that a user gave to `Sample`, and returns the tail of each."""
     mask = None if generated is None else _one_for_each(bool_array(generated, "generated"), tokens, "generated")
     values = None if logprobs is None else _one_for_each(_float_array(logprobs), tokens, "logprobs")
     if mask is not None and values is not None and (is_stray := (values != 0) & ~mask).any():
@@ -69,7 +52,7 @@ def read_token_values(
             got=float(values[position]),
             position=position,
         )
-    return None if mask is None else TokenValues.copy_of(mask), None if values is None else TokenValues.copy_of(values)
+    return [tail_of(mask), tail_of(values)]
 
 
 def _float_array(logprobs: ArrayLike) -> NDArray[np.float32]:

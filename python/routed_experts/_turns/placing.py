@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from numpy.typing import ArrayLike
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from .. import _core
 from .._payloads.fields import fields_of
@@ -13,6 +16,16 @@ from .._values.parts import end_of, moved
 from .._values.routing import RoutedExperts, wrap
 from .._values.sample import Sample
 from .._values.token_ids import common_prefix, flat_integers
+
+
+def as_token_ids(token_ids: ArrayLike) -> NDArray[Any]:
+    """A contiguous array of integers. The caller's own array is not copied."""
+    if isinstance(token_ids, list) and (data := _core.plain_token_ids(token_ids)) is not None:
+        return np.frombuffer(data, np.int32)
+    ids = flat_integers(token_ids)
+    # numpy would join uint64 and a signed type as floats.
+    is_joinable = ids.dtype.isnative and (ids.dtype.kind == "i" or (ids.dtype.kind == "u" and ids.itemsize < 8))
+    return np.ascontiguousarray(ids, None if is_joinable else np.int64)
 
 
 def sample_tokens(sample: Sample, token_ids: ArrayLike | None) -> ArrayLike:
