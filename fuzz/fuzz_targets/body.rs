@@ -2,13 +2,13 @@
 #![no_main]
 
 use jiter::JsonValue as Json;
-use routed_experts_core::wire::json::{self, Detail, Fault};
+use routed_experts_core::wire::json::{self, Detail, ParseError};
 use routed_experts_fuzz::tree::tree;
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     let (whole, lean) = (json::parse(body, Detail::Everything, None), json::parse(body, Detail::Reply, None));
     // Only a reply refuses a payload that states something twice.
-    assert!(whole.is_ok() == lean.is_ok() || matches!(lean, Err(Fault::Refused(_))));
+    assert!(whole.is_ok() == lean.is_ok() || matches!(lean, Err(ParseError::Refused(_))));
     let got = tree(body, &|text| String::from_utf8_lossy(text).into_owned());
     match (Json::parse(body, true), whole) {
         // Compared as text, because NaN is not equal to itself.

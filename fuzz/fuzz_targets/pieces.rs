@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use routed_experts_core::decode::push::{BodyReader, Item};
 use routed_experts_core::wire::{self, Envelope};
-use routed_experts_core::{IdType, Layout, Memory, Options, Plan, assemble};
+use routed_experts_core::{DecodePlan, IdType, Layout, Memory, Options, assemble};
 use routed_experts_fuzz::oracle::encode;
 use routed_experts_fuzz::tree::tree;
 
@@ -34,7 +34,7 @@ fn describe(memory: Arc<dyn Memory>, options: &Options) -> String {
     let envelope = Envelope { shape: &[384, 3, 2], dtype: Some("int16"), encoding: None };
     let sources = [wire::text("", memory.clone(), options.layout.as_ref()), wire::object("", memory, &envelope)];
     let ids = sources.map(|source| {
-        let routing = source.and_then(|source| assemble(&Plan::as_sent(&source, options), options));
+        let routing = source.and_then(|source| assemble(&DecodePlan::as_sent(&source, options), options));
         routing.map(|routing| routing.storage.bytes().escape_ascii().to_string()).map_err(|error| error.kind)
     });
     format!("{} {ids:?}", text.escape_ascii())

@@ -50,34 +50,16 @@ def garbage(tokens):
     return np.random.default_rng(0).integers(0, 8, (tokens, 4, 2), np.int16)
 
 
-def pack_arrays():
-    samples, lengths = [IDS] * 20_000, [4] * 20_000
-    sweep(lambda: rx.pack(samples, lengths, layout=LAYOUT), 24 * MB)
-
-
-def stack_and_shard_samples():
-    samples = [rx.Sample([1, 2, 3, 4], rx.RoutedExperts.from_numpy(IDS))] * 20_000
-    sweep(lambda: rx.stack(samples, layout=LAYOUT, side="left", pad_to=5), 20 * MB)
-    sweep(lambda: rx.shard(samples, layout=LAYOUT, sharding=rx.Sharding(width=4), pad="repeat"), 20 * MB)
+def large_batches():
+    routing = rx.RoutedExperts.from_numpy(np.tile(IDS, (50_000, 1, 1)))
+    samples = [rx.Sample(range(len(routing) + 1), routing)] * 4
+    sweep(lambda: rx.stack(samples, layout=LAYOUT, side="left"), 24 * MB)
+    sweep(lambda: rx.shard(samples, layout=LAYOUT, sharding=rx.Sharding(), pad="repeat"), 24 * MB)
 
 
 def check_garbage():
     ids = garbage(100_000)
     sweep(lambda: rx.check(ids, LAYOUT).problems, 16 * MB)
-
-
-def overlapping_turns():
-    whole = np.tile(IDS[:2].astype(np.int16), (5_000, 1, 1))
-    gappy = whole.copy()
-    gappy[::2] = -1
-
-    def stitch():
-        trajectory = rx.Trajectory(LAYOUT)
-        for ids in (gappy, whole):
-            trajectory.add(rx.RoutedExperts.from_numpy(ids))
-        rx.diff(gappy, whole)
-
-    sweep(stitch, 12 * MB)
 
 
 def a_shard_costs_little_more_than_its_ids():
@@ -105,10 +87,8 @@ def exit_while_threads_work():
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
-        pack_arrays,
-        stack_and_shard_samples,
+        large_batches,
         check_garbage,
-        overlapping_turns,
         a_shard_costs_little_more_than_its_ids,
         exit_while_threads_work,
     )

@@ -17,7 +17,7 @@ from .._values.layout import MoeLayout
 from .._values.options import OnMissing, Pad, fills_missing
 from .._values.sample import Sample, generated_tails, logprob_tails
 
-Samples: TypeAlias = "Iterable[Sample | Payload | None]"
+Samples: TypeAlias = Iterable[Sample | Payload | None]
 
 
 class Inputs:

@@ -7,23 +7,21 @@ use pyo3::types::{PyDict, PyList};
 use routed_experts_core::analysis::compare::Comparison;
 use routed_experts_core::analysis::{self, stats};
 
+use crate::Any;
 use crate::args::{self, Options};
 use crate::detach_if_large;
 use crate::errors::Result;
 use crate::export::OwnedBytes;
-use crate::fallible::{IntoObject, dict_of, list_of};
-use crate::objects::{self, Any};
 use crate::source::Source;
 
-/// Checks the ids, filler included, and gives the smallest range that holds them and 0.
+/// Checks the ids, filler included, and returns the smallest range that holds them and 0.
 #[pyfunction]
-pub fn check_ids<'py>(py: Python<'py>, source: &Source, options: &Options) -> Result<Bound<'py, PyList>> {
+pub fn check_ids(py: Python<'_>, source: &Source, options: &Options) -> Result<[i16; 2]> {
     let (source, layout) = (&source.0, options.0.layout.as_ref());
-    let (low, high) = detach_if_large(py, source.size(), || stats::id_range(source, source.shape.rows(), layout))?;
-    Ok(list_of(py, [low, high].map(i64::from))?)
+    Ok(detach_if_large(py, source.size(), || stats::id_range(source, source.shape.rows(), layout))?.into())
 }
 
-/// Gives `coverage`, and `problems` as a table of int64.
+/// Returns `coverage`, and `problems` as a table of int64.
 #[pyfunction]
 pub fn check<'py>(source: &Source, layout: &Any<'py>) -> Result<Bound<'py, PyDict>> {
     let (py, source, layout) = (layout.py(), &source.0, args::layout(layout)?);
@@ -31,9 +29,10 @@ pub fn check<'py>(source: &Source, layout: &Any<'py>) -> Result<Bound<'py, PyDic
         analysis::check::check(source, &layout).and_then(|findings| Ok((findings.covered, findings.table()?)))
     })?;
     let cells = source.real_rows() * layout.moe_layers().len();
-    let coverage = objects::float(py, if cells == 0 { 1.0 } else { covered as f64 / cells as f64 })?;
-    let problems = Bound::new(py, OwnedBytes::new(table, true))?.into_any();
-    Ok(dict_of(py, [("coverage", coverage), ("problems", problems)])?)
+    let result = PyDict::new(py);
+    result.set_item("coverage", if cells == 0 { 1.0 } else { covered as f64 / cells as f64 })?;
+    result.set_item("problems", OwnedBytes::new(table, true))?;
+    Ok(result)
 }
 
 #[pyfunction]
@@ -42,21 +41,18 @@ pub fn expert_load(source: &Source, layout: &Any<'_>, wanted: Option<&[u8]>) -> 
     Ok(OwnedBytes::new(detach_if_large(py, source.0.size(), || stats::expert_load(&source.0, &layout, wanted))?, true))
 }
 
-/// Gives how many positions `changed`, and the ranges at which the rows of `b` could replace those of `a`.
+/// Returns how many positions `changed`, and the ranges at which the rows of `b` could replace those of `a`.
 #[pyfunction]
 pub fn compare<'py>(py: Python<'py>, a: &Source, b: &Source, options: &Options) -> Result<Bound<'py, PyDict>> {
-    let found = compared(py, a, b, options, None)?;
-    let pairs =
-        |ranges: &[Range<usize>]| list_of(py, ranges.iter().map(|range| (range.start, range.end))).map(Bound::into_any);
-    let fields = [
-        ("changed", objects::count(py, found.changed)?),
-        ("only_in_b", pairs(&found.only_in_b)?),
-        ("other_in_b", pairs(&found.other_in_b)?),
-    ];
-    Ok(dict_of(py, fields)?)
+    let (comparison, result) = (compared(py, a, b, options, None)?, PyDict::new(py));
+    let pairs = |ranges: &[Range<usize>]| PyList::new(py, ranges.iter().map(|range| (range.start, range.end)));
+    result.set_item("changed", comparison.changed)?;
+    result.set_item("only_in_b", pairs(&comparison.only_in_b)?)?;
+    result.set_item("other_in_b", pairs(&comparison.other_in_b)?)?;
+    Ok(result)
 }
 
-/// Gives the counts of a `Diff`. `wanted` has a flag for each position.
+/// Returns the counts of a `Diff`. `wanted` has a flag for each position.
 #[pyfunction]
 pub fn diff<'py>(
     py: Python<'py>,
@@ -65,16 +61,14 @@ pub fn diff<'py>(
     options: &Options,
     wanted: Option<&[u8]>,
 ) -> Result<Bound<'py, PyDict>> {
-    let found = compared(py, a, b, options, wanted)?;
-    let fields = [
-        ("compared", objects::count(py, found.compared)?),
-        ("changed", objects::count(py, found.changed)?),
-        ("first_changed", found.first_changed.into_object(py)?),
-        ("changed_per_layer", list_of(py, found.changed_per_layer)?.into_any()),
-        ("replaced", objects::count(py, found.replaced)?),
-        ("routers", objects::count(py, found.routers)?),
-    ];
-    Ok(dict_of(py, fields)?)
+    let (comparison, result) = (compared(py, a, b, options, wanted)?, PyDict::new(py));
+    result.set_item("compared", comparison.compared)?;
+    result.set_item("changed", comparison.changed)?;
+    result.set_item("first_changed", comparison.first_changed)?;
+    result.set_item("changed_per_layer", comparison.changed_per_layer)?;
+    result.set_item("replaced", comparison.replaced)?;
+    result.set_item("routers", comparison.routers)?;
+    Ok(result)
 }
 
 fn compared(py: Python<'_>, a: &Source, b: &Source, options: &Options, wanted: Option<&[u8]>) -> Result<Comparison> {

@@ -1,13 +1,13 @@
 //! Python arguments as core values.
 
-use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyTypeError};
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyInt, PyString};
+use pyo3::types::{PyBool, PyInt, PyString, PyTuple};
 use routed_experts_core::{self as core, Filler, IdType, error, fail};
 
-use crate::errors::{Result, builtin};
-use crate::fallible::{Fallible, attribute, call_method};
-use crate::objects::{self, Any};
+use crate::Any;
+use crate::errors::Result;
 
 /// Far above any sequence, and low enough that sums of positions cannot overflow.
 const MAX_COUNT: i64 = 1 << 48;
@@ -36,9 +36,7 @@ pub fn type_name(value: &Any<'_>) -> String {
 }
 
 fn integer_argument(value: &Any<'_>, name: &str) -> PyResult<i64> {
-    integer(value).ok_or_else(|| {
-        builtin::<PyTypeError>(value.py(), &format!("{name} must be an integer, got {}", type_name(value)))
-    })
+    integer(value).ok_or_else(|| PyTypeError::new_err(format!("{name} must be an integer, got {}", type_name(value))))
 }
 
 /// A position that only bounds others, so that any size will do.
@@ -61,8 +59,8 @@ pub fn count(value: &Any<'_>, name: &str) -> Result<usize> {
 }
 
 #[pyfunction(name = "count")]
-pub fn checked_count(value: &Any<'_>, name: &str) -> Result<Fallible<usize>> {
-    count(value, name).map(Fallible)
+pub fn checked_count(value: &Any<'_>, name: &str) -> Result<usize> {
+    count(value, name)
 }
 
 /// A count that a payload states, where anything else is the payload's fault.
@@ -105,22 +103,18 @@ impl Layout {
 /// Reads a `MoeLayout`, or any object with the same attributes.
 pub fn layout(layout: &Any<'_>) -> Result<core::Layout> {
     let py = layout.py();
-    let optional = |name| match attribute(layout, name) {
-        Err(error) if error.is_instance_of::<PyMemoryError>(py) => Err(error),
-        found => Ok(found.ok()),
-    };
-    if let Some(checked) = optional("_checked")?
+    if let Ok(checked) = layout.getattr(intern!(py, "_checked"))
         && let Ok(checked) = checked.cast::<Layout>()
     {
         return Ok(checked.get().0.clone());
     }
     let field = |name| {
-        optional(name)?.ok_or_else(|| {
+        layout.getattr(name).map_err(|_| {
             let got = type_name(layout);
-            builtin::<PyTypeError>(py, &format!("layout must be a MoeLayout, got {got}. See MoeLayout.from_config"))
+            PyTypeError::new_err(format!("layout must be a MoeLayout, got {got}. See MoeLayout.from_config"))
         })
     };
-    let hash = optional("hash_layers")?.unwrap_or(objects::tuple(py, [])?.into_any());
+    let hash = layout.getattr("hash_layers").unwrap_or_else(|_| PyTuple::empty(py).into_any());
     Ok(Layout::new(&field("layers")?, &field("top_k")?, &field("num_experts")?, &field("dense_layers")?, &hash)?.0)
 }
 
@@ -130,8 +124,7 @@ pub fn dtype(value: &Any<'_>, allowed: &[IdType]) -> Result<IdType> {
         Ok(name) => name.to_string_lossy().into_owned(),
         Err(_) => {
             // numpy works out a dtype's name in Python code, which must not run from here. `str` is written in C.
-            let numpy = value.py().import(objects::string(value.py(), "numpy")?)?;
-            let descr = attribute(&call_method(&numpy, "dtype", (value.clone(),))?, "str")?.to_string();
+            let descr = value.py().import("numpy")?.call_method1("dtype", (value,))?.getattr("str")?.to_string();
             IdType::ALL.iter().find(|id_type| id_type.descr() == descr).map_or(descr, |id_type| id_type.name().into())
         }
     };
@@ -183,8 +176,8 @@ impl Options {
     }
 
     #[getter]
-    fn max_seq_len(&self) -> Fallible<Option<usize>> {
-        Fallible(self.0.max_seq_len)
+    fn max_seq_len(&self) -> Option<usize> {
+        self.0.max_seq_len
     }
 
     #[getter]
@@ -193,7 +186,7 @@ impl Options {
     }
 
     #[getter]
-    fn dtype(&self) -> Fallible<&'static str> {
-        Fallible(self.0.dtype.name())
+    fn dtype(&self) -> &'static str {
+        self.0.dtype.name()
     }
 }

@@ -8,7 +8,7 @@ use routed_experts_core::Error;
 use routed_experts_core::wire::json;
 
 use crate::errors::Result;
-use crate::objects::{self, Any};
+use crate::{Any, new_bytes};
 
 /// A list of ids from 0 to 2^31 - 1.
 #[pyclass(frozen, module = "routed_experts._core")]
@@ -20,7 +20,7 @@ pub struct TokenIds {
 
 impl TokenIds {
     pub fn of(py: Python<'_>, ids: &[i32]) -> PyResult<Self> {
-        Ok(Self { data: objects::bytes(py, bytemuck::cast_slice(ids))?.unbind() })
+        Ok(Self { data: new_bytes(py, bytemuck::cast_slice(ids))?.unbind() })
     }
 }
 
@@ -43,8 +43,8 @@ pub struct Logprobs {
 impl Logprobs {
     pub fn of(py: Python<'_>, logprobs: &json::Logprobs) -> PyResult<Self> {
         Ok(Self {
-            values: objects::bytes(py, bytemuck::cast_slice(&logprobs.values))?.unbind(),
-            token_ids: objects::bytes(py, bytemuck::cast_slice(&logprobs.token_ids))?.unbind(),
+            values: new_bytes(py, bytemuck::cast_slice(&logprobs.values))?.unbind(),
+            token_ids: new_bytes(py, bytemuck::cast_slice(&logprobs.token_ids))?.unbind(),
             has_routing: logprobs.has_routing,
         })
     }
@@ -69,7 +69,7 @@ pub fn plain_token_ids<'py>(ids: &Any<'py>) -> Result<Option<Bound<'py, PyBytes>
     } else {
         None
     };
-    Ok(narrow.map(|narrow| objects::bytes(ids.py(), bytemuck::cast_slice(&narrow))).transpose()?)
+    Ok(narrow.map(|narrow| new_bytes(ids.py(), bytemuck::cast_slice(&narrow))).transpose()?)
 }
 
 fn flat_array<T: Element + Pod>(array: &Any<'_>) -> Result<Option<Vec<T>>> {

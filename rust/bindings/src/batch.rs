@@ -7,14 +7,13 @@ use pyo3::types::{PyList, PyTuple};
 use routed_experts_core::batch::{self, BatchOptions, Order, Rank, Sample, Sharding, Side, Split, Tail, Total};
 use routed_experts_core::{self as core, Error, Filler, fail};
 
+use crate::Any;
 use crate::args;
+use crate::detach_if_large;
 use crate::errors::Result;
 use crate::export::{OwnedBytes, Rows};
-use crate::fallible::{Fallible, list_of};
 use crate::foreign::{Buffer, borrow};
-use crate::objects::Any;
 use crate::source::Source;
-use crate::{detach_if_large, reserve};
 
 type List<'py> = Bound<'py, PyList>;
 
@@ -69,12 +68,14 @@ impl Geometry {
         Ok(Self(geometry.into()))
     }
 
-    fn rows(&self) -> Fallible<usize> {
-        Fallible(self.0.rows())
+    fn rows(&self) -> usize {
+        self.0.rows()
     }
 
     fn offsets<'py>(&self, py: Python<'py>, align: usize) -> PyResult<List<'py>> {
-        list_of(py, self.0.offsets(align))
+        let offsets = PyList::empty(py);
+        self.0.offsets(align).try_for_each(|offset| offsets.append(offset))?;
+        Ok(offsets)
     }
 
     /// The sample and the position of each row: int32, `[2, rows]`.
@@ -131,12 +132,12 @@ impl BatchPlan {
         Ok(Self(batch::BatchPlan::new(geometry.0.clone(), samples, options)?))
     }
 
-    fn layers(&self) -> Fallible<usize> {
-        Fallible(self.0.layers())
+    fn layers(&self) -> usize {
+        self.0.layers()
     }
 
-    fn dtype(&self) -> Fallible<&'static str> {
-        Fallible(self.0.dtype().name())
+    fn dtype(&self) -> &'static str {
+        self.0.dtype().name()
     }
 
     fn allocate(&self) -> Result<OwnedBytes> {
@@ -162,7 +163,6 @@ fn read_parts(routing: &Any<'_>, index: usize) -> Result<Vec<core::Source>> {
     let mut parts = Vec::new();
     parts.try_reserve_exact(given.len()).map_err(Error::from)?;
     for part in given {
-        reserve::check()?;
         parts.push(part.cast::<Rows>().map_err(PyErr::from)?.get().source(&field)?);
     }
     Ok(parts)
@@ -185,7 +185,6 @@ pub fn read_list<T>(items: &List<'_>, mut read: impl FnMut(usize, &Any<'_>) -> R
     let (mut values, count) = (Vec::new(), items.len());
     values.try_reserve_exact(count).map_err(Error::from)?;
     for (index, item) in items.iter().take(count).enumerate() {
-        reserve::check()?;
         values.push(read(index, &item)?);
     }
     Ok(values)

@@ -5,49 +5,48 @@ use std::borrow::Cow;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
 use routed_experts_core::decode::align::{self, Tokens};
-use routed_experts_core::decode::length_checks::{self, Claims, Stated};
-use routed_experts_core::{Error, Plan, Routing, assemble, encode as encoding};
+use routed_experts_core::decode::length_checks::{self, CallerCounts, ReplyCounts};
+use routed_experts_core::{DecodePlan, Error, Routing, assemble, encode as encoding};
 
+use crate::Any;
 use crate::args::{Options, count};
 use crate::batch::read_list;
 use crate::detach_if_large;
 use crate::errors::Result;
 use crate::export::OwnedBytes;
-use crate::fallible::Fallible;
-use crate::objects::{self, Any};
 use crate::source::Source;
 
 type Dims = (usize, usize, usize);
 /// The arguments of `Rows`.
-type Decoded<'py> = Fallible<(Bound<'py, OwnedBytes>, Dims, &'static str, usize, usize)>;
+type BufferArguments<'py> = (Bound<'py, OwnedBytes>, Dims, &'static str, usize, usize);
 
-fn run<'py>(py: Python<'py>, plan: &Plan<'_>, options: &Options) -> Result<Decoded<'py>> {
+fn run<'py>(py: Python<'py>, plan: &DecodePlan<'_>, options: &Options) -> Result<BufferArguments<'py>> {
     let Routing { storage, shape, dtype, start, padding } =
         detach_if_large(py, plan.size(), || assemble(plan, &options.0))?;
-    Ok(Fallible((Bound::new(py, OwnedBytes::read_only(storage))?, shape.dims(), dtype.name(), start, padding)))
+    Ok((Bound::new(py, OwnedBytes::read_only(storage))?, shape.dims(), dtype.name(), start, padding))
 }
 
 /// The caller's `(prompt_len, completion_len, start)`.
-type ClaimsTuple<'py> = (Option<Any<'py>>, Option<Any<'py>>, Option<Any<'py>>);
-/// The fields of [`Stated`], in their order.
-type StatedTuple<'py> = (i64, Option<Any<'py>>, Option<Any<'py>>, bool, bool, Option<(usize, usize)>);
+type CallerTuple<'py> = (Option<Any<'py>>, Option<Any<'py>>, Option<Any<'py>>);
+/// The fields of [`ReplyCounts`], in their order.
+type ReplyTuple<'py> = (i64, Option<Any<'py>>, Option<Any<'py>>, bool, bool, Option<(usize, usize)>);
 
 fn optional_count(value: &Option<Any<'_>>, name: &str) -> Result<Option<usize>> {
     value.as_ref().map(|value| count(value, name)).transpose()
 }
 
-fn claims((prompt_len, completion_len, start): &ClaimsTuple<'_>) -> Result<Claims> {
-    Ok(Claims {
+fn caller_counts((prompt_len, completion_len, start): &CallerTuple<'_>) -> Result<CallerCounts> {
+    Ok(CallerCounts {
         prompt_len: optional_count(prompt_len, "prompt_len")?,
         completion_len: optional_count(completion_len, "completion_len")?,
         start: optional_count(start, "start")?,
     })
 }
 
-fn stated(stated: StatedTuple<'_>) -> Result<Stated> {
+fn reply_counts(stated: ReplyTuple<'_>) -> Result<ReplyCounts> {
     let (index, prompt_len, completion_len, has_prompt_ids, may_sum_prompts, chunks) = stated;
-    let Claims { prompt_len, completion_len, .. } = claims(&(prompt_len, completion_len, None))?;
-    Ok(Stated { index, prompt_len, completion_len, has_prompt_ids, may_sum_prompts, chunks })
+    let CallerCounts { prompt_len, completion_len, .. } = caller_counts(&(prompt_len, completion_len, None))?;
+    Ok(ReplyCounts { index, prompt_len, completion_len, has_prompt_ids, may_sum_prompts, chunks })
 }
 
 fn tokens((prompt_len, completion_len, start): &(Any<'_>, Any<'_>, Option<Any<'_>>)) -> Result<Tokens> {
@@ -60,8 +59,8 @@ fn inner(source: Option<&Source>) -> Option<&routed_experts_core::Source> {
 }
 
 #[pyfunction]
-pub fn decode<'py>(py: Python<'py>, source: &Source, options: &Options) -> Result<Decoded<'py>> {
-    run(py, &Plan::as_sent(&source.0, &options.0), options)
+pub fn decode<'py>(py: Python<'py>, source: &Source, options: &Options) -> Result<BufferArguments<'py>> {
+    run(py, &DecodePlan::as_sent(&source.0, &options.0), options)
 }
 
 #[pyfunction]
@@ -71,7 +70,7 @@ pub fn compose<'py>(
     completion: Option<&Source>,
     lengths: (Any<'py>, Any<'py>, Option<Any<'py>>),
     options: &Options,
-) -> Result<Decoded<'py>> {
+) -> Result<BufferArguments<'py>> {
     run(py, &length_checks::plan_parts(inner(prompt), inner(completion), tokens(&lengths)?, &options.0)?, options)
 }
 
@@ -80,11 +79,11 @@ pub fn decode_choice<'py>(
     py: Python<'py>,
     prompt: Option<&Source>,
     payload: Option<&Source>,
-    stated: StatedTuple<'py>,
-    claims: ClaimsTuple<'py>,
+    stated: ReplyTuple<'py>,
+    claims: CallerTuple<'py>,
     options: &Options,
-) -> Result<Decoded<'py>> {
-    let (stated, claims) = (self::stated(stated)?, self::claims(&claims)?);
+) -> Result<BufferArguments<'py>> {
+    let (stated, claims) = (reply_counts(stated)?, caller_counts(&claims)?);
     run(py, &length_checks::plan_choice(inner(prompt), inner(payload), stated, claims, &options.0)?, options)
 }
 
@@ -93,7 +92,7 @@ pub fn fits_exactly<'py>(source: &Source, lengths: (Any<'py>, Any<'py>, Option<A
     Ok(length_checks::fits_exactly(&source.0, tokens(&lengths)?))
 }
 
-/// `values` are float32, and the other two int32. Gives the index of the completion's first value.
+/// `values` are float32, and the other two int32. Returns the index of the completion's first value.
 #[pyfunction]
 pub fn match_logprobs<'py>(
     values: &[u8],
@@ -101,30 +100,26 @@ pub fn match_logprobs<'py>(
     completion: &[u8],
     lengths: (Option<Any<'py>>, Option<Any<'py>>),
     index: i64,
-) -> Result<Fallible<usize>> {
+) -> Result<usize> {
     fn numbers<T: bytemuck::Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
         // CPython aligns the contents of `bytes`, but does not promise to.
         bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
     }
     let (prompt_len, completion_len) = lengths;
-    let stated = stated((index, prompt_len, completion_len, false, false, None))?;
-    Ok(Fallible(length_checks::match_logprobs(&numbers(values), &numbers(named), &numbers(completion), stated)?))
+    let stated = reply_counts((index, prompt_len, completion_len, false, false, None))?;
+    Ok(length_checks::match_logprobs(&numbers(values), &numbers(named), &numbers(completion), stated)?)
 }
 
 #[pyfunction]
-pub fn hold<'py>(py: Python<'py>, parts: Vec<PyRef<'_, Source>>, options: &Options) -> Result<Bound<'py, PyList>> {
+pub fn hold(py: Python<'_>, parts: Vec<PyRef<'_, Source>>, options: &Options) -> Result<Vec<Source>> {
     let parts: Vec<_> = parts.iter().map(|part| &part.0).collect();
     let size = parts.iter().map(|part| part.size()).sum();
     let held = detach_if_large(py, size, || routed_experts_core::decode::hold::hold(&parts, &options.0))?;
-    let list = objects::list(py)?;
-    for source in held {
-        list.append(Source::new(source)?)?;
-    }
-    Ok(list)
+    Ok(held.into_iter().map(Source).collect())
 }
 
 #[pyfunction]
-pub fn join<'py>(parts: &Bound<'_, PyList>, num_tokens: &Any<'py>, options: &Options) -> Result<Decoded<'py>> {
+pub fn join<'py>(parts: &Bound<'_, PyList>, num_tokens: &Any<'py>, options: &Options) -> Result<BufferArguments<'py>> {
     let sources = read_list(parts, |_, part| Ok(part.cast::<Source>().map_err(PyErr::from)?.clone().unbind()))?;
     let mut parts = Vec::new();
     parts.try_reserve_exact(sources.len()).map_err(Error::from)?;
@@ -138,8 +133,8 @@ pub fn encode<'py>(
     source: &Source,
     form: &str,
     options: &Options,
-) -> Result<Fallible<(Bound<'py, PyString>, Dims, &'static str)>> {
+) -> Result<(Bound<'py, PyString>, Dims, &'static str)> {
     let (form, layout) = (encoding::parse_form(form)?, options.0.layout.as_ref());
     let encoded = detach_if_large(py, source.0.size(), || encoding::encode(&source.0, form, layout))?;
-    Ok(Fallible((PyString::from_bytes(py, encoded.text.bytes())?, encoded.shape.dims(), encoded.id_type.name())))
+    Ok((PyString::from_bytes(py, encoded.text.bytes())?, encoded.shape.dims(), encoded.id_type.name()))
 }

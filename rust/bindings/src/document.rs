@@ -13,15 +13,14 @@ use crate::args::Options;
 use crate::detach_if_large;
 use crate::errors::Result;
 use crate::export::OwnedBytes;
-use crate::fallible::Fallible;
 use crate::foreign::borrow;
 use crate::json::{RoutingText, build};
-use crate::objects::{self, Any};
 use crate::text::Text;
+use crate::{Any, new_bytes};
 
 #[pyclass(module = "routed_experts._core")]
 pub struct Document {
-    /// If it came in pieces, each routing text in it is only a number, which `arrived` knows.
+    /// If the document came in pieces, each routing text in this is a placeholder, which `arrived` resolves.
     #[pyo3(get)]
     json: Py<PyBytes>,
     event: Option<String>,
@@ -33,7 +32,7 @@ pub struct Document {
 
 impl Document {
     pub fn arrived(py: Python<'_>, mut document: push::Document, event: Option<String>) -> PyResult<Self> {
-        let json = objects::bytes(py, &std::mem::take(&mut document.json))?.unbind();
+        let json = new_bytes(py, &std::mem::take(&mut document.json))?.unbind();
         Ok(Self { event, arrived: Some(document), ..Self::new(json) })
     }
 }
@@ -48,21 +47,21 @@ impl Document {
 
     /// The name of a server-sent event, which may be empty. `None` for a body.
     #[getter]
-    fn event(&self) -> Fallible<Option<&str>> {
-        Fallible(self.event.as_deref())
+    fn event(&self) -> Option<&str> {
+        self.event.as_deref()
     }
 
-    /// The fields that a reply is searched for. With `guess`, nothing that comes of them may be used until
-    /// `guessed_right` agrees.
+    /// Parses the fields that `Place` knows. With `guess`, the ends of long routing texts are guessed, and nothing
+    /// derived from the result may be used until `guessed_right` has returned true.
     fn parse<'py>(&mut self, py: Python<'py>, options: &Options, guess: bool) -> Result<Any<'py>> {
         let (body, threads) = (self.json.bind(py), options.0.threads);
         let (bytes, detail) = (body.as_bytes(), if guess { Detail::ReplyByGuess } else { Detail::Reply });
         let mut parsed = detach_if_large(py, bytes.len(), || match json::parse(bytes, detail, threads) {
-            // The fault may be a wrong guess's.
+            // A wrong guess may have caused the error.
             Err(_) if guess => json::parse(bytes, Detail::Reply, threads),
             outcome => outcome,
         })
-        .map_err(|fault| fault.into_error(|at| self.arrived.as_ref().map_or(at, |cuts| cuts.original_offset(at))))?;
+        .map_err(|error| error.into_error(|at| self.arrived.as_ref().map_or(at, |cuts| cuts.original_offset(at))))?;
         (self.routing, self.guesses) = (std::mem::take(&mut parsed.routing), Vec::new());
 
         let placeholder = |document: &push::Document, number: &[u8]| {
@@ -86,9 +85,11 @@ impl Document {
         })
     }
 
-    /// Whether each text does end where it was taken to. What has been decoded since the parse need not be searched.
+    /// Whether each text really ends where it was guessed to. Only what has not been decoded since is searched.
     fn guessed_right(&self, py: Python<'_>, options: &Options) -> bool {
-        self.guesses.iter().all(|text| detach_if_large(py, text.unconfirmed(), || text.is_right(options.0.threads)))
+        self.guesses
+            .iter()
+            .all(|text| detach_if_large(py, text.unconfirmed_len(), || text.confirm_end(options.0.threads)))
     }
 
     /// A copy of the parsed JSON, with null in place of its routing.

@@ -3,15 +3,11 @@
 //! No Python code may run from here. If the interpreter exits meanwhile, it ends the thread by
 //! unwinding, which aborts the process when that crosses Rust's frames.
 
-use pyo3::PyTypeInfo;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyInt};
+use pyo3::types::PyDict;
 use routed_experts_core::{Error, ErrorKind, Fact};
-
-use crate::fallible::{Fallible, IntoObject, call, call_method};
-use crate::objects;
 
 /// The exception classes by name, and the advice for each remedy.
 static REGISTERED: PyOnceLock<(Py<PyDict>, Py<PyDict>)> = PyOnceLock::new();
@@ -53,11 +49,6 @@ impl From<Raised> for PyErr {
     }
 }
 
-/// One of Python's own exceptions, or `MemoryError` if there is no room for it.
-pub fn builtin<Class: PyTypeInfo>(py: Python<'_>, message: &str) -> PyErr {
-    call(&py.get_type::<Class>(), (message,)).map_or_else(|other| other, PyErr::from_value)
-}
-
 fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>> {
     let name = match error.kind {
         ErrorKind::Usage => "RoutingError",
@@ -66,35 +57,28 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
         ErrorKind::Missing => "MissingRoutingError",
         ErrorKind::Invalid => "InvalidRoutingError",
         ErrorKind::Limit => "LimitError",
-        ErrorKind::OutOfMemory if *error == Error::OUT_OF_MEMORY => return py.get_type::<PyMemoryError>().call0(),
-        ErrorKind::OutOfMemory => return call(&py.get_type::<PyMemoryError>(), (&*error.message,)),
+        ErrorKind::OutOfMemory => return py.get_type::<PyMemoryError>().call1((&*error.message,)),
     };
-    let (classes, advice) = REGISTERED.get(py).ok_or_else(|| builtin::<PyRuntimeError>(py, &error.to_string()))?;
-    let class = classes.bind(py).as_any().get_item(Fallible(name))?;
+    let (classes, advice) = REGISTERED.get(py).ok_or_else(|| PyRuntimeError::new_err(error.to_string()))?;
+    let class = classes.bind(py).as_any().get_item(name)?;
     let facts = error.facts().cloned().unwrap_or_default();
     let message = match facts.remedy {
-        Some(remedy) => format!("{error}. {}", advice.bind(py).as_any().get_item(Fallible(remedy))?),
+        Some(remedy) => format!("{error}. {}", advice.bind(py).as_any().get_item(remedy)?),
         None => error.to_string(),
     };
     // `__new__` is written in C, while calling the class would run its Python `__init__`.
-    let exception = call_method(&class, "__new__", (class.clone(), &*message))?;
-    for (name, value) in [
-        ("_problem", (*error.message).into_object(py)?),
-        ("field", facts.field.as_deref().into_object(py)?),
-        ("position", facts.position.into_object(py)?),
-        ("remedy", facts.remedy.into_object(py)?),
-    ] {
-        exception.setattr(objects::string(py, name)?, value)?;
-    }
+    let exception = class.call_method1("__new__", (&class, message))?;
+    exception.setattr("_problem", &*error.message)?;
+    exception.setattr("field", facts.field)?;
+    exception.setattr("position", facts.position)?;
+    exception.setattr("remedy", facts.remedy)?;
     for (name, fact) in [("expected", facts.expected), ("got", facts.got)] {
-        let value = match fact {
-            // As digits, because the number may not fit in 64 bits.
-            Some(Fact::Number(number)) => call(&py.get_type::<PyInt>(), (&*number.to_string(),))?,
-            Some(Fact::Name(text)) => text.as_str().into_object(py)?,
-            Some(Fact::Pair(layers, top_k)) => (layers, top_k).into_object(py)?,
-            None => continue,
-        };
-        exception.setattr(objects::string(py, name)?, value)?;
+        match fact {
+            Some(Fact::Number(number)) => exception.setattr(name, number)?,
+            Some(Fact::Name(text)) => exception.setattr(name, text)?,
+            Some(Fact::Pair(layers, top_k)) => exception.setattr(name, (layers, top_k))?,
+            None => {}
+        }
     }
     Ok(exception)
 }

@@ -10,10 +10,9 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use routed_experts_core::{self as core, IdType, Memory, Shape, Storage, View, fail};
 
-use crate::errors::{Result, builtin};
-use crate::fallible::Fallible;
+use crate::Any;
+use crate::errors::Result;
 use crate::foreign::Buffer;
-use crate::objects::Any;
 
 /// Flat bytes that the core allocated.
 #[pyclass(frozen, module = "routed_experts._core")]
@@ -51,8 +50,8 @@ impl OwnedBytes {
 }
 
 #[pyfunction]
-pub fn release_pool() -> Fallible<usize> {
-    Fallible(core::release_pool())
+pub fn release_pool() -> usize {
+    core::release_pool()
 }
 
 /// The base of `RoutedExperts`: flat bytes, exported again as a read-only 3-D array.
@@ -67,24 +66,24 @@ pub struct Rows {
     _bytes: Py<PyAny>,
     /// The rows, layers and top_k.
     #[pyo3(get)]
-    shape: Fallible<(usize, usize, usize)>,
+    shape: (usize, usize, usize),
     /// "int16" or "uint8".
     #[pyo3(get)]
-    dtype: Fallible<&'static str>,
+    dtype: &'static str,
     /// The position of the token that row 0 belongs to.
     #[pyo3(get)]
-    start: Fallible<usize>,
+    start: usize,
     /// How many rows at the end are filler.
     #[pyo3(get)]
-    padding: Fallible<usize>,
+    padding: usize,
 }
 
 impl Rows {
     /// These rows as the core reads them, without a trip through Python values.
     pub fn source(&self, field: &str) -> core::Result<core::Source> {
-        let (rows, layers, top_k) = self.shape.0;
+        let (rows, layers, top_k) = self.shape;
         core::Source::raw(field, self.buffer.clone(), Shape::new(rows, layers, top_k)?, self.id_type)?
-            .placed(Some(self.start.0), self.padding.0)
+            .placed(Some(self.start), self.padding)
     }
 }
 
@@ -105,10 +104,10 @@ impl Rows {
             strides: [layers * top_k * width, top_k * width, width].map(|stride| stride as isize),
             format: if id_type == IdType::I16 { c"h" } else { c"B" },
             _bytes: bytes.unbind(),
-            shape: Fallible(shape),
-            dtype: Fallible(id_type.name()),
-            start: Fallible(start),
-            padding: Fallible(padding),
+            shape,
+            dtype: id_type.name(),
+            start,
+            padding,
         })
     }
 
@@ -116,7 +115,7 @@ impl Rows {
         let (this, wants) = (slf.get(), |flag: c_int| flags & flag == flag);
         let (bytes, size) = (this.buffer.as_ptr().cast::<c_void>(), this.buffer.size() as isize);
         if wants(ffi::PyBUF_F_CONTIGUOUS) {
-            return Err(builtin::<PyBufferError>(slf.py(), "routing is C-contiguous"));
+            return Err(PyBufferError::new_err("routing is C-contiguous"));
         }
         // SAFETY: `view` comes from the interpreter, and a request to write is refused. The view takes a
         // reference to `slf`, which is frozen and holds the bytes, dims and strides that it points to.

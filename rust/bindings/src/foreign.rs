@@ -4,16 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use pyo3::buffer::PyUntypedBuffer;
-use pyo3::exceptions::PyMemoryError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyBytes, PyMemoryView, PyString};
 use routed_experts_core::{Memory, error, fail};
 
+use crate::Any;
 use crate::args::type_name;
 use crate::errors::Result;
-use crate::fallible::attribute;
-use crate::objects::Any;
 use crate::text::Text;
 
 /// Borrows the bytes of a `str` or of a contiguous buffer.
@@ -22,7 +21,6 @@ pub fn borrow(object: &Any<'_>, field: &str) -> Result<Arc<dyn Memory>> {
         return Ok(text.get().0.clone());
     }
     let Ok(text) = object.cast::<PyString>() else { return Ok(Arc::new(Buffer::new(object, field)?)) };
-    crate::reserve::check()?;
     let text = PyBackedStr::try_from(text.clone()).map_err(|_| error!(Format, "{field}: the text is not ASCII"))?;
     Ok(Arc::new(Str(text)))
 }
@@ -51,17 +49,15 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(object: &Any<'_>, field: &str) -> Result<Self> {
-        crate::reserve::check()?;
         let export = match PyUntypedBuffer::get(object) {
             Ok(export) if export.is_c_contiguous() => export,
-            Err(error) if error.is_instance_of::<PyMemoryError>(object.py()) => return Err(error.into()),
             _ => {
                 fail!(Format { field: field }, "{field}: expected text or contiguous bytes, got {}", type_name(object))
             }
         };
         // A read-only flag proves nothing: the view may wrap memory that another thread can write.
         let owner = match object.cast_exact::<PyMemoryView>() {
-            Ok(view) => attribute(view, "obj")?,
+            Ok(view) => view.getattr(intern!(object.py(), "obj"))?,
             Err(_) => object.clone(),
         };
         Ok(Self { export, is_stable: owner.is_exact_instance_of::<PyBytes>() })

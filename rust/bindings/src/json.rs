@@ -4,30 +4,29 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyInt, PyMemoryView, PySlice};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMemoryView, PySlice, PyString};
 use routed_experts_core::error;
-use routed_experts_core::wire::json::{self, Detail, Fault, Node, Parsed};
+use routed_experts_core::wire::json::{self, Detail, Node, ParseError, Parsed};
 
 use crate::arrays::{Logprobs, TokenIds};
 use crate::detach_if_large;
 use crate::errors::Result;
-use crate::fallible::{call, call_method};
-use crate::objects::{self, Any};
 use crate::source::Source;
+use crate::{Any, new_bytes};
 
 /// Any JSON, with its routing text as memoryviews.
 #[pyfunction]
 pub fn loads<'py>(body: &Bound<'py, PyBytes>) -> Result<Any<'py>> {
     let (py, bytes) = (body.py(), body.as_bytes());
     let parsed = detach_if_large(py, bytes.len(), || json::parse(bytes, Detail::Everything, None));
-    build(body, parsed.map_err(|fault| fault.into_error(|offset| offset))?, &mut |text| {
+    build(body, parsed.map_err(|error| error.into_error(|offset| offset))?, &mut |text| {
         Ok(match text {
             RoutingText::InBody { range, .. } => {
                 // `PySlice::new` leaks its integers in PyO3 0.30.
-                let slice = call(&py.get_type::<PySlice>(), (range.start, range.end))?;
+                let slice = py.get_type::<PySlice>().call1((range.start, range.end))?;
                 PyMemoryView::from(body)?.get_item(slice)?
             }
-            RoutingText::Unescaped(text) => PyMemoryView::from(objects::bytes(py, &text)?.as_any())?.into_any(),
+            RoutingText::Unescaped(text) => PyMemoryView::from(new_bytes(py, &text)?.as_any())?.into_any(),
         })
     })
 }
@@ -37,7 +36,7 @@ pub enum RoutingText {
     Unescaped(Vec<u8>),
 }
 
-/// `as_text` makes the value that stands for each routing text.
+/// `as_text` makes the Python value for each routing text.
 pub fn build<'py>(
     body: &Bound<'py, PyBytes>,
     parsed: Parsed,
@@ -62,20 +61,22 @@ impl<'py> Builder<'_, 'py> {
         Ok(match self.nodes.next().expect("each list and object has the values that it counts") {
             Node::Null => py.None().into_bound(py),
             Node::Bool(flag) => PyBool::new(py, flag).to_owned().into_any(),
-            Node::Int(int) => objects::int(py, int)?,
-            Node::BigInt(digits) => call(&py.get_type::<PyInt>(), (self.string(digits.clone())?,))
+            Node::Int(int) => PyInt::new(py, int).into_any(),
+            Node::BigInt(digits) => py
+                .get_type::<PyInt>()
+                .call1((self.string(digits.clone())?,))
                 .map_err(|_| error!(Limit, "the body holds an integer of {} digits", digits.len()))?,
-            Node::Float(float) => objects::float(py, float)?,
+            Node::Float(float) => PyFloat::new(py, float).into_any(),
             Node::Str(contents) => self.string(contents)?,
             Node::List(items) => {
-                let list = objects::list(py)?;
+                let list = PyList::empty(py);
                 for _ in 0..items {
                     list.append(self.value()?)?;
                 }
                 list.into_any()
             }
             Node::Object(members) => {
-                let object = objects::dict(py)?;
+                let object = PyDict::new(py);
                 for _ in 0..members {
                     object.set_item(self.key()?, self.value()?)?;
                 }
@@ -89,7 +90,7 @@ impl<'py> Builder<'_, 'py> {
             }
             Node::TokenIds(ids) => Bound::new(py, TokenIds::of(py, &ids)?)?.into_any(),
             Node::Logprobs(logprobs) => Bound::new(py, Logprobs::of(py, &logprobs)?)?.into_any(),
-            Node::Rows(source) => Bound::new(py, Source::new(*source)?)?.into_any(),
+            Node::NestedLists(source) => Bound::new(py, Source(*source))?.into_any(),
         })
     }
 
@@ -109,8 +110,8 @@ impl<'py> Builder<'_, 'py> {
 
     fn string(&self, contents: Range<usize>) -> Result<Any<'py>> {
         match json::unescape(self.body.as_bytes(), contents.clone()) {
-            Ok(text) => Ok(objects::string(self.body.py(), &text)?.into_any()),
-            Err(fault) => self.string_with_surrogates(contents, fault),
+            Ok(text) => Ok(PyString::from_bytes(self.body.py(), text.as_bytes())?.into_any()),
+            Err(error) => self.string_with_surrogates(contents, error),
         }
     }
 
@@ -118,24 +119,23 @@ impl<'py> Builder<'_, 'py> {
         let (py, body) = (self.body.py(), self.body.as_bytes());
         match detach_if_large(py, contents.len(), || json::unescape(body, contents.clone()).map(Cow::into_owned)) {
             Ok(text) => Ok(text.into_bytes()),
-            Err(fault) => {
-                let text = self.string_with_surrogates(contents, fault)?;
-                Ok(call_method(&text, "encode", ("utf-8", "surrogatepass"))?.extract()?)
+            Err(error) => {
+                let text = self.string_with_surrogates(contents, error)?;
+                Ok(text.call_method1("encode", ("utf-8", "surrogatepass"))?.extract()?)
             }
         }
     }
 
     /// Rust has no string that can hold a lone surrogate, so the C scanner of Python's `json` reads these.
     #[cold]
-    fn string_with_surrogates(&self, contents: Range<usize>, fault: Fault) -> Result<Any<'py>> {
+    fn string_with_surrogates(&self, contents: Range<usize>, error: ParseError) -> Result<Any<'py>> {
         let py = self.body.py();
-        let quoted = objects::bytes(py, &self.body.as_bytes()[contents.start..=contents.end])?;
-        match (&fault, call_method(&quoted, "decode", ("utf-8", "surrogatepass"))) {
-            (Fault::NotUnicode { .. }, Ok(text)) => {
-                let scanner = py.import(objects::string(py, "_json")?)?;
-                Ok(call_method(&scanner, "scanstring", (text, 0_usize))?.get_item(0)?)
+        let quoted = new_bytes(py, &self.body.as_bytes()[contents.start..=contents.end])?;
+        match (&error, quoted.call_method1("decode", ("utf-8", "surrogatepass"))) {
+            (ParseError::NotUnicode { .. }, Ok(text)) => {
+                Ok(py.import("_json")?.call_method1("scanstring", (text, 0))?.get_item(0)?)
             }
-            _ => Err(fault.into_error(|offset| offset).into()),
+            _ => Err(error.into_error(|offset| offset).into()),
         }
     }
 }

@@ -9,22 +9,28 @@ mod document;
 mod errors;
 #[allow(unsafe_code)]
 mod export;
-mod fallible;
 #[allow(unsafe_code)]
 mod foreign;
 mod json;
-#[allow(unsafe_code)]
-mod objects;
 mod push;
-#[allow(unsafe_code)]
-mod reserve;
 mod source;
 mod text;
 
 use pyo3::marker::Ungil;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
-/// Releases the GIL around large work only: getting it back can take a whole switch interval.
+type Any<'py> = Bound<'py, PyAny>;
+
+/// Copies `contents`, and raises `MemoryError` if they do not fit, where `PyBytes::new` would panic.
+fn new_bytes<'py>(py: Python<'py>, contents: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    PyBytes::new_with(py, contents.len(), |bytes| {
+        bytes.copy_from_slice(contents);
+        Ok(())
+    })
+}
+
+/// Releases the GIL only around large work, because taking it back can cost a whole switch interval (5 ms).
 fn detach_if_large<T: Ungil>(py: Python<'_>, bytes: usize, work: impl Ungil + FnOnce() -> T) -> T {
     if bytes < routed_experts_core::LARGE_WORK { work() } else { py.detach(work) }
 }
@@ -32,8 +38,6 @@ fn detach_if_large<T: Ungil>(py: Python<'_>, bytes: usize, work: impl Ungil + Fn
 // No test runs on a free-threaded Python, so the module does not claim to be safe there.
 #[pymodule(gil_used = true)]
 mod _core {
-    use pyo3::prelude::*;
-
     #[pymodule_export]
     use crate::analysis::{check, check_ids, compare, diff, expert_load};
     #[pymodule_export]
@@ -61,11 +65,4 @@ mod _core {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-    /// PyO3 would make this class when it meets its first error, and aborts if that error is a lack of memory.
-    #[pymodule_init]
-    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        module.py().get_type::<pyo3::panic::PanicException>();
-        Ok(())
-    }
 }

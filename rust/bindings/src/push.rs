@@ -1,16 +1,16 @@
-//! A body in pieces.
+//! Reads a body that arrives in pieces.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 use routed_experts_core::decode::push::{self, Item};
 use routed_experts_core::{self as core, Memory, error};
 
+use crate::Any;
 use crate::args::Options;
 use crate::detach_if_large;
 use crate::document::Document;
 use crate::errors::Result;
 use crate::foreign::Buffer;
-use crate::objects::{self, Any};
 
 /// A buffer that could change is copied this much at a time, which stays in cache.
 const COPIED: usize = 64 << 10;
@@ -29,7 +29,7 @@ impl BodyReader {
         Self { reader: Some(push::BodyReader::new(options.0.clone(), size_hint)), copy: Vec::new() }
     }
 
-    /// Gives the documents that `piece` completes.
+    /// Returns the documents that `piece` completes.
     fn feed<'py>(&mut self, piece: &Any<'py>) -> Result<Bound<'py, PyList>> {
         let (py, mut done) = (piece.py(), Vec::new());
         let mut reader = self.take()?;
@@ -76,7 +76,7 @@ fn feed_buffer(
 }
 
 fn documents(py: Python<'_>, done: Vec<Item>) -> Result<Bound<'_, PyList>> {
-    let list = objects::list(py)?;
+    let list = PyList::empty(py);
     for item in done {
         let (event, document) = match item {
             Item::Body(document) => (None, document),

@@ -5,28 +5,18 @@ use std::collections::HashMap;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString, PyTuple};
 use routed_experts_core::wire::json::Place;
-use routed_experts_core::wire::{self, Envelope, ListRows};
+use routed_experts_core::wire::{self, Envelope, NestedLists};
 use routed_experts_core::{self as core, error, fail};
 
+use crate::Any;
 use crate::args::{Options, integer, stated_count, type_name};
 use crate::errors::Result;
 use crate::export::Rows;
-use crate::fallible::Fallible;
 use crate::foreign::borrow;
-use crate::objects::Any;
-use crate::reserve;
 
 /// A recognised payload, not yet decoded.
 #[pyclass(frozen, module = "routed_experts._core")]
 pub struct Source(pub core::Source);
-
-impl Source {
-    /// Python may collect thousands of these in a loop, and each holds a few small allocations.
-    pub fn new(source: core::Source) -> Result<Self> {
-        reserve::check()?;
-        Ok(Self(source))
-    }
-}
 
 #[pymethods]
 impl Source {
@@ -38,7 +28,7 @@ impl Source {
 
     #[staticmethod]
     fn from_text(field: &str, text: &Any<'_>, options: &Options) -> Result<Self> {
-        Self::new(wire::text(field, borrow(text, field)?, options.0.layout.as_ref())?)
+        Ok(Self(wire::text(field, borrow(text, field)?, options.0.layout.as_ref())?))
     }
 
     #[staticmethod]
@@ -76,7 +66,7 @@ impl Source {
 
     #[staticmethod]
     fn from_rows(field: &str, rows: &Rows) -> Result<Self> {
-        Self::new(rows.source(field)?)
+        Ok(Self(rows.source(field)?))
     }
 
     /// An empty list takes its columns from `like`, or else from the layout.
@@ -84,7 +74,7 @@ impl Source {
     fn from_lists(field: &str, rows: &Any<'_>, like: Option<&Self>, options: &Options) -> Result<Self> {
         let layout_shape = options.0.layout.as_ref().map(core::Layout::empty_shape).transpose()?;
         let source = read_lists(rows).and_then(|ids| ids.finish(field, like.map(|like| like.0.shape).or(layout_shape)));
-        Self::new(source.map_err(|error| error.in_field(field))?)
+        Ok(Self(source.map_err(|error| error.in_field(field))?))
     }
 
     /// Refuses an array whose rows would be above `max_bytes` once decoded, so that it need not be copied to find out.
@@ -103,40 +93,40 @@ impl Source {
         Ok(())
     }
 
-    fn renamed(&self, field: String) -> Result<Self> {
+    fn renamed(&self, field: String) -> Self {
         let mut source = self.0.clone();
         source.field = field;
-        Self::new(source)
+        Self(source)
     }
 
     #[getter]
-    fn field(&self) -> Fallible<&str> {
-        Fallible(&self.0.field)
+    fn field(&self) -> &str {
+        &self.0.field
     }
 
     #[getter]
-    fn form(&self) -> Fallible<&'static str> {
-        Fallible(self.0.form.name())
+    fn form(&self) -> &'static str {
+        self.0.form.name()
     }
 
     #[getter]
-    fn shape(&self) -> Fallible<(usize, usize, usize)> {
-        Fallible(self.0.shape.dims())
+    fn shape(&self) -> (usize, usize, usize) {
+        self.0.shape.dims()
     }
 
     #[getter]
-    fn start(&self) -> Fallible<usize> {
-        Fallible(self.0.origin())
+    fn start(&self) -> usize {
+        self.0.origin()
     }
 
     #[getter]
-    fn padding(&self) -> Fallible<usize> {
-        Fallible(self.0.padding)
+    fn padding(&self) -> usize {
+        self.0.padding
     }
 
     #[getter]
-    fn wire_dtype(&self) -> Fallible<&'static str> {
-        Fallible(self.0.id_type.name())
+    fn wire_dtype(&self) -> &'static str {
+        self.0.id_type.name()
     }
 }
 
@@ -145,7 +135,7 @@ fn placed(source: core::Source, start: Option<&Any<'_>>, padding: Option<&Any<'_
         value.map(|value| stated_count(value, name)).transpose().map_err(|error| error.in_field(&source.field))
     };
     let (start, padding) = (stated(start, "start")?, stated(padding, "padding")?);
-    Source::new(source.placed(start, padding.unwrap_or(0))?)
+    Ok(Source(source.placed(start, padding.unwrap_or(0))?))
 }
 
 fn name<'a>(value: &'a Any<'_>, key: &str) -> core::Result<&'a str> {
@@ -164,9 +154,9 @@ fn dims(shape: &Any<'_>) -> core::Result<Vec<usize>> {
     Ok(dims)
 }
 
-fn read_lists(rows: &Any<'_>) -> core::Result<ListRows> {
+fn read_lists(rows: &Any<'_>) -> core::Result<NestedLists> {
     const EXPECTED: &str = "lists nested as [tokens, layers, top_k]";
-    let mut ids = ListRows::default();
+    let mut ids = NestedLists::default();
     each_item(rows, EXPECTED, |row| {
         each_item(row, EXPECTED, |layer| {
             each_item(layer, EXPECTED, |id| match integer(id) {

@@ -4,7 +4,7 @@ use crate::analysis::stats;
 use crate::arch::encode_base64;
 use crate::decode::read::BlockReader;
 use crate::model::ids::{Id, with_id_type};
-use crate::runtime::threads::Crew;
+use crate::runtime::threads::Workers;
 use crate::wire::base64::{BLOCK_BYTES, BLOCK_CHARS, encoded_len};
 use crate::wire::{nemo, npy};
 use crate::{Form, IdType, Layout, Result, Shape, Source, Storage, fail};
@@ -88,7 +88,7 @@ fn narrowest_type(source: &Source, rows: usize, form: Form, layout: Option<&Layo
 /// number of ids long, and shorter than a block.
 fn write_base64<D: Id>(reader: &BlockReader<'_>, header: &[u8], bytes: usize, text: &mut [u8]) -> Result<()> {
     let tasks = text.chunks_mut(TASK_BLOCKS * BLOCK_CHARS).enumerate();
-    Crew::new(None, bytes).run(tasks, |(task, text)| {
+    Workers::new(None, bytes).run(tasks, |(task, text)| {
         let mut scratch = [0u64; BLOCK_BYTES / 8];
         for (index, text) in text.chunks_mut(BLOCK_CHARS).enumerate() {
             let offset = (task * TASK_BLOCKS + index) * BLOCK_BYTES;

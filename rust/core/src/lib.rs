@@ -23,7 +23,7 @@ pub mod analysis;
 pub mod batch;
 pub mod encode;
 
-pub use decode::assemble::{Plan, Routing, assemble};
+pub use decode::assemble::{DecodePlan, Routing, assemble};
 pub use model::error::{Error, ErrorKind, Fact, Facts, Result};
 pub use model::filler::Filler;
 pub use model::ids::IdType;

@@ -14,7 +14,7 @@ use crate::model::columns::repeated_id;
 use crate::model::fallible::filled_vec;
 use crate::model::ids::{Id, MISSING};
 use crate::model::layout::LayerKind;
-use crate::runtime::threads::{Crew, TASK_BYTES, ranges};
+use crate::runtime::threads::{TASK_BYTES, Workers, ranges};
 
 /// A tile has about this many ids, but at least `MIN_TILE_ROWS`, so that each layer gets many whole cache lines.
 const TILE_IDS: usize = 6 << 10;
@@ -29,7 +29,7 @@ impl BatchPlan {
             return self.mark_by_probing(mask);
         }
         // Each id is both read and written, and neither in order.
-        let (top_k, crew) = (self.shape.top_k(), Crew::new(None, 2 * size_of_val(ids)));
+        let (top_k, workers) = (self.shape.top_k(), Workers::new(None, 2 * size_of_val(ids)));
         let (gather, bypass_cache) = (Gather::new(self.shape, &self.kept)?, size_of_val(ids) >= BYPASS_CACHE_FROM);
         let tile_rows = (TILE_IDS / gather.width.max(self.row_ids())).max(1).next_multiple_of(MIN_TILE_ROWS);
         let tile_rows = tile_rows.min(mask.len());
@@ -40,7 +40,7 @@ impl BatchPlan {
 
         let mut parts = parts_by_task(ids, mask.len() * top_k, task_rows * top_k)?;
         let tasks = parts.chunks_mut(self.kept.len()).zip(mask.chunks_mut(task_rows)).enumerate();
-        crew.run(tasks, |(task, (layers, mask))| -> Result<()> {
+        workers.run(tasks, |(task, (layers, mask))| -> Result<()> {
             let mut tile = filled_vec(0, tile_rows * gather.width)?;
             let (mut as_sent, mut picked, mut upcoming) = (Vec::new(), Vec::new(), Vec::new());
             upcoming.try_reserve_exact(tile_rows * gather.spans())?;

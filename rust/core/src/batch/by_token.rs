@@ -6,17 +6,17 @@ use crate::arch::{convert, extremes, widen_past_cache};
 use crate::decode::read::BlockReader;
 use crate::model::ids::{Id, MISSING};
 use crate::runtime::storage::BEYOND_CACHE;
-use crate::runtime::threads::{Crew, TASK_BYTES};
+use crate::runtime::threads::{TASK_BYTES, Workers};
 use crate::{Error, Result, error};
 
 impl BatchPlan {
     /// Writes the rows that the sources hold, and sets `mask` for those that are real.
     pub(super) fn copy_by_token<D: Id>(&self, ids: &mut [D], mask: &mut [u8]) -> Result<()> {
-        let (row_ids, crew) = (self.row_ids(), Crew::new(None, size_of_val(ids)));
+        let (row_ids, workers) = (self.row_ids(), Workers::new(None, size_of_val(ids)));
         let task_rows = (4 * TASK_BYTES / (row_ids * size_of::<D>())).max(1);
         let keeps_all = self.kept.iter().copied().eq(0..self.shape.layers());
         let tasks = ids.chunks_mut(task_rows * row_ids).zip(mask.chunks_mut(task_rows)).enumerate();
-        crew.run(tasks, |(task, (ids, mask))| {
+        workers.run(tasks, |(task, (ids, mask))| {
             let first = task * task_rows;
             for Transfer { source, rows, destination } in self.transfers(first..first + mask.len()) {
                 let reader = BlockReader::new(source, Some(&self.options.layout))?;

@@ -6,7 +6,7 @@ use super::BatchPlan;
 use super::plan::Transfer;
 use crate::decode::read::BlockReader;
 use crate::model::fallible::filled_vec;
-use crate::runtime::threads::{Crew, ranges};
+use crate::runtime::threads::{Workers, ranges};
 use crate::wire::source::Encoding;
 use crate::{Result, Source, fail};
 
@@ -36,7 +36,7 @@ impl BatchPlan {
                 ranges(0..needed, TASK_ROWS).map(move |rows| (part, rows))
             })
         });
-        Crew::new(None, lengths.iter().sum::<usize>().saturating_mul(PROBE_COST_BYTES)).run(tasks, |(part, rows)| {
+        Workers::new(None, lengths.iter().sum::<usize>().saturating_mul(PROBE_COST_BYTES)).run(tasks, |(part, rows)| {
             Probe::new(self)?.visit_absent_rows(part, rows, |row| {
                 let (field, position) = (&part.field, part.origin() + row);
                 fail!(

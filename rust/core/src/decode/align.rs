@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Form, Options, Plan, Result, Shape, Source, fail};
+use crate::{DecodePlan, Form, Options, Result, Shape, Source, fail};
 
 /// What the caller knows about the tokens that a reply covers.
 #[derive(Clone, Copy)]
@@ -50,12 +50,12 @@ impl std::fmt::Display for Tokens {
 }
 
 /// Plans one array that covers prompt and completion.
-pub fn whole<'a>(source: &'a Source, tokens: Tokens, options: &Options) -> Result<Plan<'a>> {
+pub fn whole<'a>(source: &'a Source, tokens: Tokens, options: &Options) -> Result<DecodePlan<'a>> {
     let start = tokens.start_for(Some(source))?;
     // Servers differ on whether the last prompt token has a row when nothing was sampled.
     let shortest = tokens.total().saturating_sub(1).max(start);
     let rows = locate(source, start, shortest..tokens.forwarded() + 1, tokens, options.allow_surplus)?;
-    let mut plan = Plan::new(source.shape, start, options);
+    let mut plan = DecodePlan::new(source.shape, start, options);
     let needs_filler = start + rows.len() < tokens.total();
     plan.push(Some(source), rows);
     if needs_filler {
@@ -65,7 +65,7 @@ pub fn whole<'a>(source: &'a Source, tokens: Tokens, options: &Options) -> Resul
 }
 
 /// Plans the split form: P prompt rows, then C - 1 completion rows.
-pub fn split<'a>(prompt: Part<'a>, completion: Part<'a>, tokens: Tokens, options: &Options) -> Result<Plan<'a>> {
+pub fn split<'a>(prompt: Part<'a>, completion: Part<'a>, tokens: Tokens, options: &Options) -> Result<DecodePlan<'a>> {
     let start = tokens.start_for(prompt.source)?;
     let prompt_start = start.min(tokens.prompt);
     let (skipped, completion_rows) = (start - prompt_start, tokens.forwarded() - tokens.prompt);
@@ -78,7 +78,7 @@ pub fn split<'a>(prompt: Part<'a>, completion: Part<'a>, tokens: Tokens, options
             );
         }
     }
-    let mut plan = Plan::new(columns(prompt.source.or(completion.source), options)?, start, options);
+    let mut plan = DecodePlan::new(row_shape(prompt.source.or(completion.source), options)?, start, options);
     let prompt_rows = match prompt.source {
         Some(source) => locate(source, prompt_start, tokens.prompt..tokens.prompt + 1, tokens, false)?,
         None => prompt_start..tokens.prompt,
@@ -89,7 +89,7 @@ pub fn split<'a>(prompt: Part<'a>, completion: Part<'a>, tokens: Tokens, options
             prompt.source.map_or(Ok(()), |prompt| prompt.check_same_columns(source))?;
             check_completion(source, completion_rows, tokens, options).map_err(|error| match prompt.source {
                 Some(_) => error,
-                // Without its prompt part, a payload that is too long may well begin in the prompt.
+                // Do not advise `allow_surplus`: with no prompt part, the extra rows may be the prompt's.
                 None => error.remedy(None),
             })?;
         }
@@ -101,13 +101,13 @@ pub fn split<'a>(prompt: Part<'a>, completion: Part<'a>, tokens: Tokens, options
     Ok(plan)
 }
 
-/// Whether a payload that came without a prompt part is a completion part, and not the whole.
+/// Whether a payload that came without a prompt part holds only the completion's rows, and not all rows.
 pub fn is_completion_part(source: &Source, tokens: Tokens) -> Result<bool> {
     let (field, rows) = (&source.field, source.real_rows());
     if source.form != Form::Split {
         return Ok(source.form == Form::Lists && rows + 1 == tokens.completion);
     }
-    // After a prompt of one token, the whole has as many rows as a part with one to spare.
+    // After a one-token prompt, all rows and a completion part with one extra row are equally many.
     if rows == tokens.forwarded() && tokens.prompt >= 2 {
         return Ok(false);
     }
@@ -123,7 +123,7 @@ pub fn is_completion_part(source: &Source, tokens: Tokens) -> Result<bool> {
 }
 
 /// Plans consecutive parts, such as a trajectory's, as the routing of `num_tokens` tokens.
-pub fn joined<'a>(parts: &[&'a Source], num_tokens: usize, options: &Options) -> Result<Plan<'a>> {
+pub fn joined<'a>(parts: &[&'a Source], num_tokens: usize, options: &Options) -> Result<DecodePlan<'a>> {
     let held: usize = parts.iter().map(|part| part.real_rows()).sum();
     let needed = num_tokens.saturating_sub(1);
     let counts = format!("{num_tokens} tokens need {needed} or {num_tokens} rows, but {held} are held");
@@ -136,7 +136,7 @@ pub fn joined<'a>(parts: &[&'a Source], num_tokens: usize, options: &Options) ->
         }
         fail!(Alignment { field: "num_tokens", expected: needed, got: held, remedy: "fill" }, "{counts}");
     }
-    let mut plan = Plan::new(columns(parts.first().copied(), options)?, 0, options);
+    let mut plan = DecodePlan::new(row_shape(parts.first().copied(), options)?, 0, options);
     plan.reserve(parts.len() + 1)?;
     let mut left = num_tokens;
     for part in parts {
@@ -152,7 +152,8 @@ pub fn joined<'a>(parts: &[&'a Source], num_tokens: usize, options: &Options) ->
     Ok(plan)
 }
 
-fn columns(source: Option<&Source>, options: &Options) -> Result<Shape> {
+/// A shape with the result's layers and top_k.
+fn row_shape(source: Option<&Source>, options: &Options) -> Result<Shape> {
     match (source, &options.layout) {
         (Some(source), _) => Ok(source.shape),
         (None, Some(layout)) => layout.empty_shape(),
@@ -182,8 +183,8 @@ fn check_completion(source: &Source, expected: usize, tokens: Tokens, options: &
 
 /// Finds the rows of `source` that run from position `start` to one of `ends`.
 ///
-/// A server may honour the start, or ignore it and send every row, even while it echoes it. Only
-/// the row count can tell which, so exactly one reading must fit.
+/// A server may honour the requested start, or ignore it and send every row, even while it echoes the start in its
+/// reply. Only the row count tells which, so it must fit exactly one of the two.
 fn locate(
     source: &Source,
     start: usize,
@@ -193,8 +194,8 @@ fn locate(
 ) -> Result<Range<usize>> {
     let (field, rows, last_end) = (&source.field, source.real_rows(), ends.end - 1);
     let claimed = source.start.unwrap_or(start);
-    let is_our_own = source.form == Form::Array && source.start.is_some();
-    let may_be_whole = claimed > 0 && !is_our_own;
+    let is_local_array = source.form == Form::Array && source.start.is_some();
+    let may_be_whole = claimed > 0 && !is_local_array;
     let fits = |origin: usize| ends.contains(&(origin + rows)) || (allow_surplus && origin + rows > last_end);
     let origin = match (fits(claimed), may_be_whole && fits(0)) {
         (true, false) => claimed,

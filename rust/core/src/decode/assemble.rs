@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::decode::read::BlockReader;
 use crate::model::ids::Id;
 use crate::runtime::storage::BEYOND_CACHE;
-use crate::runtime::threads::{Crew, TASK_BYTES};
+use crate::runtime::threads::{TASK_BYTES, Workers};
 use crate::{Filler, IdType, Options, Result, Shape, Source, Storage, View, fail};
 
 pub struct Routing {
@@ -17,27 +17,28 @@ pub struct Routing {
 }
 
 /// Consecutive rows of a source, or missing rows if there is no source.
-struct Piece<'a> {
+struct SourceRows<'a> {
     source: Option<&'a Source>,
     rows: Range<usize>,
 }
 
-/// Which rows make up a result, in order. Rows outside the window never enter it.
-pub struct Plan<'a> {
-    columns: Shape,
+/// Which rows make up a result, in order. Rows past `max_seq_len` are left out.
+pub struct DecodePlan<'a> {
+    /// Gives the layers and top_k. Its number of rows means nothing.
+    row_shape: Shape,
     start: usize,
-    /// Rows that the window has room for.
+    /// The most rows that `max_seq_len` allows.
     capacity: usize,
     rows: usize,
-    pieces: Vec<Piece<'a>>,
+    pieces: Vec<SourceRows<'a>>,
     filler: Option<Filler>,
     padding: usize,
 }
 
-impl<'a> Plan<'a> {
-    pub(crate) fn new(columns: Shape, start: usize, options: &Options) -> Self {
+impl<'a> DecodePlan<'a> {
+    pub(crate) fn new(row_shape: Shape, start: usize, options: &Options) -> Self {
         let capacity = options.max_seq_len.unwrap_or(usize::MAX).saturating_sub(start);
-        Self { columns, start, capacity, rows: 0, pieces: Vec::new(), filler: None, padding: 0 }
+        Self { row_shape, start, capacity, rows: 0, pieces: Vec::new(), filler: None, padding: 0 }
     }
 
     /// The rows as sent, with the payload's own start and filler.
@@ -55,11 +56,11 @@ impl<'a> Plan<'a> {
 
     pub(crate) fn push(&mut self, source: Option<&'a Source>, rows: Range<usize>) {
         let kept = rows.len().min(self.capacity - self.rows);
-        self.pieces.push(Piece { source, rows: rows.start..rows.start + kept });
+        self.pieces.push(SourceRows { source, rows: rows.start..rows.start + kept });
         self.rows += kept;
     }
 
-    /// Ends the plan with the last token's row.
+    /// Adds a filler row for the last token, which went through no forward pass.
     pub(crate) fn push_filler(&mut self, pad: Option<Filler>) {
         if pad.is_some() && self.rows < self.capacity {
             (self.filler, self.padding) = (pad, 1);
@@ -70,15 +71,15 @@ impl<'a> Plan<'a> {
     /// About how many bytes decoding reads and writes.
     pub fn size(&self) -> usize {
         let widest = self.pieces.iter().filter_map(|piece| piece.source).map(|source| source.id_type.width()).max();
-        self.rows.saturating_mul(self.columns.row_ids() * (widest.unwrap_or(0) + size_of::<i16>()))
+        self.rows.saturating_mul(self.row_shape.row_ids() * (widest.unwrap_or(0) + size_of::<i16>()))
     }
 }
 
-pub fn assemble(plan: &Plan<'_>, options: &Options) -> Result<Routing> {
+pub fn assemble(plan: &DecodePlan<'_>, options: &Options) -> Result<Routing> {
     if plan.rows > 0 {
-        plan.columns.check_backed()?;
+        plan.row_shape.check_row_size()?;
     }
-    let shape = plan.columns.with_rows(plan.rows)?;
+    let shape = plan.row_shape.with_rows(plan.rows)?;
     let (bytes, max_bytes) = (shape.ids() * options.dtype.width(), options.max_bytes);
     if bytes as u64 > max_bytes {
         fail!(
@@ -87,7 +88,7 @@ pub fn assemble(plan: &Plan<'_>, options: &Options) -> Result<Routing> {
         );
     }
     if let Some(layout) = &options.layout {
-        for Piece { source, rows } in &plan.pieces {
+        for SourceRows { source, rows } in &plan.pieces {
             source.map_or(Ok(()), |source| source.check_not_wrapped(layout, rows.clone()))?;
         }
     }
@@ -100,12 +101,12 @@ pub fn assemble(plan: &Plan<'_>, options: &Options) -> Result<Routing> {
     Ok(Routing { storage, shape, dtype: options.dtype, start: plan.start, padding: plan.padding })
 }
 
-/// The result without a copy, if its ids were decoded and checked earlier, and lie in a row in memory.
-fn already_decoded(plan: &Plan<'_>, options: &Options) -> Option<View> {
-    let (row_ids, width) = (plan.columns.row_ids(), options.dtype.width());
+/// The result without a copy, if its ids were decoded and checked earlier, and are contiguous in memory.
+fn already_decoded(plan: &DecodePlan<'_>, options: &Options) -> Option<View> {
+    let (row_ids, width) = (plan.row_shape.row_ids(), options.dtype.width());
     // The first piece's ids from its first wanted row on, and how many of those bytes the pieces so far have taken.
     let (mut ids, mut taken): (Option<View>, usize) = (None, 0);
-    for Piece { source, rows } in plan.pieces.iter().filter(|piece| !piece.rows.is_empty()) {
+    for SourceRows { source, rows } in plan.pieces.iter().filter(|piece| !piece.rows.is_empty()) {
         let (source, wanted) = ((*source)?, rows.start * row_ids..rows.end * row_ids);
         let (decoded, reader) = (source.decoded()?, BlockReader::new(source, options.layout.as_ref()).ok()?);
         let is_checked = i128::from(decoded.highest) <= reader.highest_id() && wanted.end <= decoded.count;
@@ -118,15 +119,15 @@ fn already_decoded(plan: &Plan<'_>, options: &Options) -> Option<View> {
     }
     let (ids, filler) = (ids?, if plan.filler.is_some() { row_ids * width } else { 0 });
     let is_zeros = ids.bytes().get(taken..taken + filler)?.iter().fold(0, |bits, byte| bits | byte) == 0;
-    ids.most_of(0..taken + filler).filter(|_| is_zeros && matches!(plan.filler, None | Some(Filler::Zeros)))
+    ids.slice_if_large(0..taken + filler).filter(|_| is_zeros && matches!(plan.filler, None | Some(Filler::Zeros)))
 }
 
-fn decode<D: Id>(plan: &Plan<'_>, options: &Options, bytes: usize) -> Result<Storage> {
-    let row_ids = plan.columns.row_ids();
+fn decode<D: Id>(plan: &DecodePlan<'_>, options: &Options, bytes: usize) -> Result<Storage> {
+    let row_ids = plan.row_shape.row_ids();
     let mut readers = Vec::new();
     readers.try_reserve_exact(plan.pieces.len())?;
     let mut position = plan.start;
-    for Piece { source, rows } in &plan.pieces {
+    for SourceRows { source, rows } in &plan.pieces {
         let mut reader = source.map(|source| BlockReader::new(source, options.layout.as_ref())).transpose()?;
         match &mut reader {
             Some(reader) => {
@@ -151,15 +152,15 @@ fn decode<D: Id>(plan: &Plan<'_>, options: &Options, bytes: usize) -> Result<Sto
         let firsts = (piece.rows.start * row_ids..).step_by(task_ids);
         out.chunks_mut(task_ids).zip(firsts).map(move |(out, first)| (reader, first, out))
     });
-    Crew::new(options.threads, plan.size()).run(tasks, |(reader, first, out)| match reader {
+    Workers::new(options.threads, plan.size()).run(tasks, |(reader, first, out)| match reader {
         Some(reader) => reader.read(first, out),
         None => {
             Filler::Missing.write(out, 0, None);
             Ok(())
         }
     })?;
-    for Piece { source, rows } in &plan.pieces {
-        source.inspect(|source| source.note_decoded(rows.start * row_ids..rows.end * row_ids));
+    for SourceRows { source, rows } in &plan.pieces {
+        source.inspect(|source| source.mark_decoded(rows.start * row_ids..rows.end * row_ids));
     }
     if let Some(filler) = plan.filler {
         filler.write(last, 0, real.rchunks_exact(row_ids).next());

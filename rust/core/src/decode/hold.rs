@@ -1,16 +1,16 @@
-//! Decodes a choice's payloads before its tokens are known, so that the body can be freed.
+//! Decodes a choice's payloads before its token counts are known, so that the body can be freed.
 
 use std::sync::Arc;
 
-use crate::wire::decoded::Decoded;
-use crate::wire::decoded_text::{DecodedText, Run};
+use crate::wire::decoded::DecodedIds;
+use crate::wire::decoded_text::{DecodedText, Segment};
 use crate::wire::source::Encoding;
-use crate::{Filler, Options, Plan, Result, Source, assemble};
+use crate::{DecodePlan, Filler, Options, Result, Source, assemble};
 
-/// Gives sources that answer as `parts` do, from decoded ids alone.
+/// Decodes `parts`, and returns equivalent sources that read from the decoded ids instead of the text.
 ///
-/// The parts lie one after the other, with a row of zeros behind them. That is just what aligning them usually asks
-/// for, and the result is then a view of this memory. Rows that `max_seq_len` rules out are left undecoded.
+/// The parts are stored one after the other, followed by a row of zeros. That is usually exactly what alignment asks
+/// for later, and its result is then a view of this memory. Rows past `max_seq_len` are not decoded.
 pub fn hold(parts: &[&Source], options: &Options) -> Result<Vec<Source>> {
     let Some(first) = parts.first() else { return Ok(Vec::new()) };
     let (row_ids, window) = (first.shape.row_ids(), options.max_seq_len.unwrap_or(usize::MAX));
@@ -18,10 +18,10 @@ pub fn hold(parts: &[&Source], options: &Options) -> Result<Vec<Source>> {
     let max_bytes = options.max_bytes.saturating_add(row_bytes as u64);
     let options = Options { max_seq_len: None, max_bytes, ..options.clone() };
 
-    let (mut plan, mut kept) = (Plan::new(first.shape, 0, &options), Vec::new());
+    let (mut plan, mut kept) = (DecodePlan::new(first.shape, 0, &options), Vec::new());
     for part in parts {
         first.check_same_columns(part)?;
-        // A part's rows lie at their own index or later, so none past the window can be asked for.
+        // Row `i` is at position `i` or later, whatever the start, so rows from `max_seq_len` on are never needed.
         kept.push(part.real_rows().min(window));
         plan.push(Some(part), 0..part.real_rows().min(window));
     }
@@ -32,7 +32,7 @@ pub fn hold(parts: &[&Source], options: &Options) -> Result<Vec<Source>> {
     for (&part, rows) in parts.iter().zip(kept) {
         let mut part = part.clone();
         if let Encoding::Base64 { prefix, header } = part.encoding {
-            let decoded = Decoded {
+            let decoded = DecodedIds {
                 prefix,
                 first_byte: header,
                 wire: part.id_type,
@@ -42,7 +42,7 @@ pub fn hold(parts: &[&Source], options: &Options) -> Result<Vec<Source>> {
                 ids: ids.starting_at(offset),
             };
             let mut text = DecodedText::default();
-            text.push(part.memory.size(), Run::Ids(decoded))?;
+            text.push(part.memory.size(), Segment::Ids(decoded))?;
             part.memory = Arc::new(text);
         }
         held.push(part);

@@ -1,4 +1,4 @@
-//! From a described payload to checked ids, one row for each token.
+//! Turns a [`Source`](crate::Source) into checked ids, with one row for each token.
 
 pub mod align;
 pub(crate) mod assemble;

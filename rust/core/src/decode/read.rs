@@ -1,12 +1,12 @@
-//! The block pipeline: decode a cache-sized block, then convert, range-check and store it.
+//! Reads a source's ids one cache-sized block at a time: decode, convert, check the range, store.
 
 use std::ops::Range;
 
 use crate::arch::{ALIGNMENT, Kernel, STEP_IDS, convert, extremes};
 use crate::model::fallible::filled_vec;
 use crate::model::ids::{Id, MISSING, valid_ids, with_id_type};
-use crate::runtime::threads::{Crew, TASK_BYTES, ranges};
-use crate::wire::ListRows;
+use crate::runtime::threads::{TASK_BYTES, Workers, ranges};
+use crate::wire::NestedLists;
 use crate::wire::base64::BLOCK_BYTES;
 use crate::wire::source::Encoding;
 use crate::{Error, Layout, Result, Source, error};
@@ -14,7 +14,7 @@ use crate::{Error, Layout, Result, Source, error};
 #[derive(Clone, Copy)]
 pub struct BlockReader<'a> {
     pub source: &'a Source,
-    /// Bounds the ids and numbers the layers.
+    /// Gives the highest valid id, and the layer numbers for error messages.
     layout: Option<&'a Layout>,
     /// The position of the source's row 0.
     pub origin: usize,
@@ -51,7 +51,7 @@ impl<'a> BlockReader<'a> {
         self.read_blocks(first + done.end, &mut out[done.end..])
     }
 
-    /// Fills as much of `out` as a fused kernel can, and says which part that was.
+    /// Fills as much of `out` as a fused kernel can, and returns the range that it filled.
     fn read_fused<D: Id>(&self, first: usize, out: &mut [D]) -> Option<Range<usize>> {
         let Encoding::Base64 { prefix, header } = self.source.encoding else { return None };
         let (kernel, text) = (Kernel::detect(self.source.id_type, D::TYPE)?, self.source.memory.stable()?);
@@ -102,11 +102,11 @@ impl<'a> BlockReader<'a> {
     fn clear_dense_markers(&self, first: usize, ids: &mut [u16]) {
         let shape = self.source.shape;
         let Some(layout) = self.layout.filter(|layout| shape.layers() > layout.moe_layers().len()) else { return };
-        if extremes(ids).1 != ListRows::NO_ROUTER {
+        if extremes(ids).1 != NestedLists::NO_ROUTER {
             return;
         }
         for (index, id) in (first..).zip(ids) {
-            if *id == ListRows::NO_ROUTER
+            if *id == NestedLists::NO_ROUTER
                 && !layout.is_moe(layout.layer_of(shape, index % shape.row_ids() / shape.top_k()))
             {
                 *id = 0;
@@ -139,7 +139,7 @@ impl<'a> BlockReader<'a> {
         };
         let (field, position) = (&self.source.field, self.position_of(index));
         let place = self.place_of(index);
-        let remedy = (id == ListRows::NO_ROUTER.into()).then_some("dense_layers");
+        let remedy = (id == NestedLists::NO_ROUTER.into()).then_some("dense_layers");
         error!(
             Invalid { field: field, got: id, position: position, remedy: remedy },
             "{field}: expert id {id} at {place} {fault}"
@@ -172,14 +172,14 @@ impl<'a> BlockReader<'a> {
         Ok(())
     }
 
-    /// Shares the first `rows` rows among threads, and gives what each task found, in order.
+    /// Shares the first `rows` rows among threads, and returns the tasks' results in order.
     pub fn map_tasks<T: Send>(&self, rows: usize, task: impl Fn(Range<usize>) -> Result<T> + Sync) -> Result<Vec<T>> {
         let row_bytes = self.source.shape.row_ids() * size_of::<i16>();
         let tasks = ranges(0..rows, (TASK_BYTES / row_bytes).max(1));
-        let mut found: Vec<_> = tasks.clone().map(|_| None).collect();
-        // Looking at an id takes several times as long as moving it.
-        Crew::new(None, 4 * rows * row_bytes)
-            .run(tasks.zip(&mut found), |(rows, slot)| task(rows).map(|value| *slot = Some(value)))?;
-        Ok(found.into_iter().flatten().collect())
+        let mut results: Vec<_> = tasks.clone().map(|_| None).collect();
+        // Analysing an id takes several times as long as copying it, so threads pay off sooner.
+        Workers::new(None, 4 * rows * row_bytes)
+            .run(tasks.zip(&mut results), |(rows, slot)| task(rows).map(|value| *slot = Some(value)))?;
+        Ok(results.into_iter().flatten().collect())
     }
 }

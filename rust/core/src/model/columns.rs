@@ -17,7 +17,7 @@ pub(crate) struct Columns {
 impl Columns {
     pub fn new(field: &str, shape: Shape, layout: Option<&Layout>) -> Result<Self> {
         layout.map_or(Ok(()), |layout| layout.check_shape(field, shape))?;
-        shape.check_backed()?;
+        shape.check_row_size()?;
         let mut is_moe = filled_vec(true, shape.layers())?;
         if let Some(layout) = layout {
             for (column, flag) in is_moe.iter_mut().enumerate() {

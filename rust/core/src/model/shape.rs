@@ -42,7 +42,7 @@ impl Shape {
 
     /// Refuses huge rows that no data backs. With no rows any shape fits an empty text, so a few bytes of input
     /// could otherwise ask for gigabytes of filler or of counters.
-    pub fn check_backed(self) -> Result<()> {
+    pub fn check_row_size(self) -> Result<()> {
         if self.rows == 0 && self.row_ids() > MAX_UNBACKED_IDS {
             fail!(
                 Limit { field: "shape", expected: MAX_UNBACKED_IDS, got: self.row_ids() },

@@ -84,7 +84,7 @@ impl View {
     }
 
     /// This part of the view, unless it is so small a part that it should not keep all the rest alive.
-    pub fn most_of(&self, range: Range<usize>) -> Option<Self> {
+    pub fn slice_if_large(&self, range: Range<usize>) -> Option<Self> {
         let range = self.range.start + range.start..self.range.start + range.end;
         (range.end <= self.range.end && pool::fills(range.len(), self.storage.size))
             .then(|| Self { storage: self.storage.clone(), range })

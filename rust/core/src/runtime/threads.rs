@@ -50,16 +50,16 @@ fn has_room_for(threads: usize) -> bool {
 }
 
 /// The threads that one call may use, counted as busy until it is dropped.
-pub struct Crew {
+pub struct Workers {
     size: usize,
-    /// What this crew added to the count of busy threads.
+    /// What this workers added to the count of busy threads.
     counted: isize,
     spread: bool,
     /// Whether the extra threads stop when other calls need their cores.
     gives_way: bool,
 }
 
-impl Crew {
+impl Workers {
     /// Without a request, takes only the cores that other calls leave idle.
     pub fn new(requested: Option<usize>, bytes: usize) -> Self {
         let useful = (bytes / if requested.is_some() { LARGE_WORK } else { THREAD_BYTES }).clamp(1, MAX_THREADS);
@@ -132,7 +132,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for Workers {
     fn drop(&mut self) {
         if self.counted > 0 {
             add_busy(-self.counted);
@@ -156,7 +156,7 @@ mod tests {
             *runs += 1;
             Ok::<_, ()>(())
         };
-        Crew::new(Some(4), usize::MAX).run(&mut runs, count).unwrap();
+        Workers::new(Some(4), usize::MAX).run(&mut runs, count).unwrap();
         assert_eq!(runs, vec![1; 1000]);
     }
 
@@ -171,7 +171,7 @@ mod tests {
     fn the_earliest_error_wins() {
         for _ in 0..100 {
             let fail_late = |task| if task >= 240 { Err(task) } else { Ok(()) };
-            assert_eq!(Crew::new(Some(4), usize::MAX).run(0..1000, fail_late), Err(240));
+            assert_eq!(Workers::new(Some(4), usize::MAX).run(0..1000, fail_late), Err(240));
         }
     }
 }

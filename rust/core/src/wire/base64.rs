@@ -31,17 +31,17 @@ pub fn encoded_len(bytes: usize) -> usize {
 
 /// The base64 text that runs from `start` to the end of `memory`.
 #[derive(Clone, Copy)]
-pub struct Text<'a> {
+pub struct Base64Text<'a> {
     pub memory: &'a dyn Memory,
     pub start: usize,
 }
 
-impl Text<'_> {
+impl Base64Text<'_> {
     pub fn chars(self) -> usize {
         self.memory.size() - self.start
     }
 
-    /// How many bytes the text holds. Nothing is decoded, so damage outside a window stays unseen.
+    /// How many bytes the text holds. Only its length and its padding are checked.
     pub fn decoded_len(self) -> Result<usize> {
         let chars = self.chars();
         if !chars.is_multiple_of(4) {
@@ -96,7 +96,7 @@ impl Text<'_> {
         Ok(())
     }
 
-    /// Decodes at most a block of four-character groups, and says how many bytes they held.
+    /// Decodes at most a block of four-character groups, and returns how many bytes they held.
     fn decode_groups(self, groups: Range<usize>, out: &mut [u8]) -> Result<usize> {
         let chars = self.start + groups.start * 4..self.start + groups.end * 4;
         match self.memory.stable() {

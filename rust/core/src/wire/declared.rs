@@ -1,6 +1,7 @@
-//! What routing text, or the object around it, says about its ids before they come.
+//! The shape and id type that a payload declares ahead of its ids, in a header or in the object around the text.
 //!
-//! This only lets a reader prepare. Whether it is true is for the recognisers to say, once the whole text is there.
+//! This is only a hint, to size memory and to guess where the text ends. The recognisers in `forms.rs` check it
+//! once the whole text is there.
 
 use jiter::{Jiter, NumberInt};
 
@@ -8,7 +9,7 @@ use super::base64::encoded_len;
 use super::{nemo, npy};
 use crate::{IdType, Shape};
 
-/// The first characters of a text that are looked at. A `.npy` header that is longer goes unread.
+/// How many characters are searched for a header. A longer `.npy` header gives no hint.
 pub const OPENING: usize = 1024;
 
 #[derive(Clone, Copy)]
@@ -22,12 +23,12 @@ pub struct DeclaredShape {
 }
 
 impl DeclaredShape {
-    /// Whether the text begins as a form that states its shape does.
+    /// Whether the text begins like one of the forms that have a header.
     pub fn has_magic(text: &[u8]) -> bool {
         text.starts_with(npy::BASE64_MAGIC) || text.starts_with(nemo::FAMILY)
     }
 
-    pub fn by_text(text: &[u8]) -> Option<Self> {
+    pub fn from_text(text: &[u8]) -> Option<Self> {
         let opening = &text[..text.len().min(OPENING) / 4 * 4];
         if opening.starts_with(npy::BASE64_MAGIC) {
             let (shape, id_type, header) = npy::read_header(&opening.to_vec()).ok()?;
@@ -40,8 +41,9 @@ impl DeclaredShape {
         }
     }
 
-    /// `json` runs from the opening brace of a payload object to its `data`, which not every server puts last.
-    pub fn by_object(json: &[u8]) -> Option<Self> {
+    /// `json` runs from the opening brace of a payload object to its `data`. `None` unless both `shape` and
+    /// `dtype` come before `data`, which depends on the server.
+    pub fn from_object(json: &[u8]) -> Option<Self> {
         let (mut jiter, mut id_type, mut dims) = (Jiter::new(json), None, [0; 3]);
         let mut key = jiter.next_object_bytes().ok()??;
         while key != b"data" {

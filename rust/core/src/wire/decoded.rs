@@ -1,4 +1,4 @@
-//! Ids that stand in for the base64 text that they were decoded from.
+//! Ids that have been decoded, with a record of where in their base64 text they came from.
 
 use std::ops::Range;
 
@@ -6,24 +6,24 @@ use crate::arch::convert;
 use crate::model::ids::with_id_type;
 use crate::{IdType, View};
 
-/// Every id was in range, so nothing was lost in converting it, and the wire's bytes can be had back.
+/// Every id passed the range check, so the conversion lost nothing, and [`Self::restore`] can undo it.
 #[derive(Clone)]
-pub struct Decoded {
+pub struct DecodedIds {
     /// Where the base64 begins in the text.
     pub prefix: usize,
-    /// Where the first id lay among the bytes that the base64 holds.
+    /// The offset of the first id in the decoded bytes, which may begin with a header.
     pub first_byte: usize,
     pub wire: IdType,
     pub stored: IdType,
     pub count: usize,
     /// No id is above this one.
     pub highest: i16,
-    /// The ids. If they are all of a payload's, a row of zeros or the next payload's follow them.
+    /// Begins with the `count` ids. After a complete payload comes a row of zeros, or the next payload's ids.
     pub ids: View,
 }
 
-impl Decoded {
-    /// Which of the base64's bytes these ids were.
+impl DecodedIds {
+    /// The range of the decoded bytes that these ids cover.
     pub fn bytes(&self) -> Range<usize> {
         self.first_byte..self.first_byte + self.count * self.wire.width()
     }

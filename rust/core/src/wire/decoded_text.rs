@@ -1,19 +1,20 @@
 //! Decoded ids that take the place of their base64 text, so that the text need not be kept.
 //!
-//! Header checks and errors want to see characters, so any part is encoded again on demand. Reading ids is direct.
+//! Ids are read from it directly. Header checks and error messages need characters, so those are encoded again on
+//! demand.
 
 use std::ops::Range;
 
 use crate::arch::encode_base64;
 use crate::model::fallible::try_push;
-use crate::wire::decoded::Decoded;
+use crate::wire::decoded::DecodedIds;
 use crate::{Memory, Result};
 
-pub enum Run {
+pub enum Segment {
     Text(Vec<u8>),
     /// Whole base64 groups. The ids may also cover some of the text on either side.
-    Ids(Decoded),
-    /// Text that was not wanted, of which only the last characters are known.
+    Ids(DecodedIds),
+    /// Text past `max_seq_len`. Only its last two characters are kept, which may be base64 padding.
     Dropped {
         last: [u8; 2],
     },
@@ -21,20 +22,20 @@ pub enum Run {
 
 #[derive(Default)]
 pub struct DecodedText {
-    /// Each with the characters that it stands for.
-    runs: Vec<(Range<usize>, Run)>,
+    /// Each segment, with the range of characters that it replaces.
+    segments: Vec<(Range<usize>, Segment)>,
 }
 
 impl DecodedText {
-    pub fn push(&mut self, chars: usize, run: Run) -> Result<()> {
+    pub fn push(&mut self, chars: usize, segment: Segment) -> Result<()> {
         let start = self.size();
-        try_push(&mut self.runs, (start..start + chars, run))
+        try_push(&mut self.segments, (start..start + chars, segment))
     }
 }
 
 impl Memory for DecodedText {
     fn size(&self) -> usize {
-        self.runs.last().map_or(0, |(chars, _)| chars.end)
+        self.segments.last().map_or(0, |(chars, _)| chars.end)
     }
 
     fn stable(&self) -> Option<&[u8]> {
@@ -43,17 +44,17 @@ impl Memory for DecodedText {
 
     fn copy_to(&self, offset: usize, out: &mut [u8]) {
         assert!(offset + out.len() <= self.size(), "read past the end of a text");
-        for (chars, run) in &self.runs {
+        for (chars, segment) in &self.segments {
             let wanted = chars.start.max(offset)..chars.end.min(offset + out.len());
             if wanted.is_empty() {
                 continue;
             }
             let out = &mut out[wanted.start - offset..wanted.end - offset];
-            match run {
-                Run::Text(text) => out.copy_from_slice(&text[wanted.start - chars.start..][..out.len()]),
-                Run::Ids(decoded) => encode_again(decoded, wanted.start - decoded.prefix, out),
-                Run::Dropped { last } => {
-                    // No base64, so that dropped text can never pass for ids.
+            match segment {
+                Segment::Text(text) => out.copy_from_slice(&text[wanted.start - chars.start..][..out.len()]),
+                Segment::Ids(decoded) => encode_again(decoded, wanted.start - decoded.prefix, out),
+                Segment::Dropped { last } => {
+                    // '?' is not base64, so dropped text can never be decoded as ids.
                     out.fill(b'?');
                     let known = last.iter().rev().skip(chars.end - wanted.end);
                     out.iter_mut().rev().zip(known).for_each(|(slot, &char)| *slot = char);
@@ -62,10 +63,10 @@ impl Memory for DecodedText {
         }
     }
 
-    fn decoded_at(&self, offset: usize) -> Option<&Decoded> {
+    fn decoded_at(&self, offset: usize) -> Option<&DecodedIds> {
         let mut found = None;
-        for (chars, run) in &self.runs {
-            if let Run::Ids(decoded) = run
+        for (chars, segment) in &self.segments {
+            if let Segment::Ids(decoded) = segment
                 && (found.is_none() || chars.start <= offset)
             {
                 found = Some(decoded);
@@ -76,7 +77,7 @@ impl Memory for DecodedText {
 }
 
 /// Fills `out` with the base64 from its character `offset` on.
-fn encode_again(decoded: &Decoded, mut offset: usize, out: &mut [u8]) {
+fn encode_again(decoded: &DecodedIds, mut offset: usize, out: &mut [u8]) {
     const GROUPS: usize = 256;
     // A chunk may begin and end within a group, so there is room for one more.
     let (mut bytes, mut text) = ([0; 3 * (GROUPS + 1)], [0; 4 * (GROUPS + 1)]);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{nemo, npy};
-use crate::wire::base64::{Text, encoded_len};
+use crate::wire::base64::{Base64Text, encoded_len};
 use crate::wire::source::Encoding;
 use crate::{Form, IdType, Layout, Memory, Result, Shape, Source, error, fail};
 
@@ -30,11 +30,13 @@ pub fn text(field: &str, memory: Arc<dyn Memory>, layout: Option<&Layout>) -> Re
             memory.size()
         ))
     } else {
-        shapeless(field, memory, layout)
+        recognise_sglang(field, memory, layout)
     }
     .map_err(|error| error.in_field(field))
 }
 
+/// Whether the text looks like a key into a store: hex digits and dashes.
+///
 /// Base64 of int32 ids can be all hex digits too, but then the ids' zero bytes show as runs of "A".
 fn looks_like_a_key(head: &[u8]) -> bool {
     const SHORTEST: usize = 8;
@@ -43,8 +45,9 @@ fn looks_like_a_key(head: &[u8]) -> bool {
         && !head.windows(2).any(|pair| pair == b"AA")
 }
 
-fn shapeless(field: &str, memory: Arc<dyn Memory>, layout: Option<&Layout>) -> Result<Source> {
-    let bytes = Text { memory: &*memory, start: 0 }.decoded_len()?;
+/// SGLang's form is bare int32 ids, so the layout has to supply the shape.
+fn recognise_sglang(field: &str, memory: Arc<dyn Memory>, layout: Option<&Layout>) -> Result<Source> {
+    let bytes = Base64Text { memory: &*memory, start: 0 }.decoded_len()?;
     let Some(layout) = layout else {
         fail!(Format { remedy: "layout" }, "the text states no shape, as is the case with SGLang's form");
     };

@@ -1,4 +1,4 @@
-//! Nested lists, fed in one id at a time by whoever walks them.
+//! Collects routing that was sent as nested lists. The caller walks the lists, and pushes one id at a time.
 
 use std::sync::Arc;
 
@@ -8,20 +8,20 @@ use crate::wire::source::Encoding;
 use crate::{Form, IdType, Result, Shape, Source, fail};
 
 #[derive(Default)]
-pub struct ListRows {
+pub struct NestedLists {
     ids: Vec<i16>,
     /// -1 and [`Self::NO_ROUTER`] have the same 16 bits, so lists can hold only one of the two.
     has_missing: bool,
     has_no_router: bool,
     rows: usize,
-    /// The layers and the slots seen so far in the open row and the open layer.
+    /// How many layers the current row has so far, and how many ids its current layer has.
     open: (usize, usize),
     /// Set by the first row and the first layer.
     layers: Option<usize>,
     top_k: Option<usize>,
 }
 
-impl ListRows {
+impl NestedLists {
     /// What LMDeploy leaves in a dense layer. Decoding reads it as zero there, and refuses it elsewhere.
     pub const NO_ROUTER: u16 = u16::MAX;
 
@@ -42,7 +42,7 @@ impl ListRows {
         } else if id == Self::NO_ROUTER.into() && !self.has_missing {
             self.has_no_router = true;
         } else {
-            // Where the two markers meet, the one that is no valid id is at fault.
+            // If the lists hold both -1 and 65535, blame 65535, since -1 is valid anywhere.
             let id = if id == MISSING.into() { Self::NO_ROUTER.into() } else { id };
             fail!(
                 Invalid { got: id, position: self.rows },
@@ -83,7 +83,7 @@ impl ListRows {
         Ok(())
     }
 
-    /// An empty list shows no columns, so it takes those of `empty`.
+    /// An empty list does not show its layers and top_k, so it takes them from `empty`.
     pub fn finish(self, field: &str, empty: Option<Shape>) -> Result<Source> {
         let shape = match (self.layers, empty) {
             (Some(layers), _) => Shape::new(self.rows, layers, self.top_k.unwrap_or(0))?,

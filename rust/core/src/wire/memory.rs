@@ -1,9 +1,9 @@
-//! Input bytes, which someone else may be writing.
+//! Input bytes, such as a Python buffer that another thread could be writing to.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::decoded::Decoded;
+use super::decoded::DecodedIds;
 
 /// Bytes to read. Unless they are [`stable`](Self::stable), each block is copied before it is looked
 /// at, so a concurrent write can change the result but cannot get between a check and a use.
@@ -16,8 +16,8 @@ pub trait Memory: Send + Sync {
     /// Fills `out` from `offset`. Panics if that range is out of bounds.
     fn copy_to(&self, offset: usize, out: &mut [u8]);
 
-    /// Fills each of `words` from `offset`, then from `stride` bytes further on, and so on. Each kind of memory gets
-    /// its own copy of this loop, in which a word is one load and many waits for memory overlap.
+    /// Fills each of `words` from `offset`, then from `stride` bytes further on, and so on. This is a method so that
+    /// `copy_to` is inlined into the loop: each word is then one load, and the cache misses overlap.
     fn copy_words(&self, offset: usize, stride: usize, words: &mut [[u8; 8]]) {
         for (index, word) in words.iter_mut().enumerate() {
             self.copy_to(offset + index * stride, word);
@@ -30,12 +30,12 @@ pub trait Memory: Send + Sync {
     }
 
     /// For base64 that was decoded as it arrived: the ids that the characters at this offset became.
-    fn decoded_at(&self, _offset: usize) -> Option<&Decoded> {
+    fn decoded_at(&self, _offset: usize) -> Option<&DecodedIds> {
         None
     }
 
-    /// Is told that these bytes have been decoded, and so hold nothing but base64.
-    fn note_valid(&self, _range: Range<usize>) {}
+    /// Records that this range has been decoded, which proves that it holds nothing but base64.
+    fn mark_as_base64(&self, _range: Range<usize>) {}
 }
 
 impl<T: bytemuck::Pod + Send + Sync> Memory for Vec<T> {
@@ -53,12 +53,12 @@ impl<T: bytemuck::Pod + Send + Sync> Memory for Vec<T> {
 }
 
 /// The bytes of `whole` from `start` on.
-pub struct Tail {
+pub struct Suffix {
     pub whole: Arc<dyn Memory>,
     pub start: usize,
 }
 
-impl Memory for Tail {
+impl Memory for Suffix {
     fn size(&self) -> usize {
         self.whole.size() - self.start
     }

@@ -1,4 +1,4 @@
-//! How servers spell routing, and the one description that every spelling becomes.
+//! The formats in which servers send routing. Each is recognised as a [`Source`](source::Source).
 
 pub(crate) mod base64;
 pub(crate) mod declared;
@@ -13,4 +13,4 @@ pub(crate) mod npy;
 pub(crate) mod source;
 
 pub use forms::{Envelope, object, raw, text};
-pub use lists::ListRows;
+pub use lists::NestedLists;

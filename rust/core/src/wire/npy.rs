@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::model::error::quoted;
-use crate::wire::base64::Text;
-use crate::wire::memory::Tail;
+use crate::wire::base64::Base64Text;
+use crate::wire::memory::Suffix;
 use crate::wire::source::Encoding;
 use crate::{Form, IdType, Memory, Result, Shape, Source, error, fail};
 
@@ -32,12 +32,12 @@ pub fn recognise_file(field: &str, file: Arc<dyn Memory>) -> Result<Source> {
         file.copy_to(offset, out);
         Ok(())
     })?;
-    Source::new(field, Form::Vllm, shape, id_type, Arc::new(Tail { whole: file, start }), Encoding::Raw)
+    Source::new(field, Form::Vllm, shape, id_type, Arc::new(Suffix { whole: file, start }), Encoding::Raw)
 }
 
 /// The shape and type that the header in some base64 states, and how many bytes it takes.
 pub fn read_header(memory: &dyn Memory) -> Result<(Shape, IdType, usize)> {
-    let text = Text { memory, start: 0 };
+    let text = Base64Text { memory, start: 0 };
     header_of(text.decoded_len()?, |offset, out| text.read(offset, out))
 }
 
@@ -68,7 +68,7 @@ fn header_of(bytes: usize, read_at: impl Fn(usize, &mut [u8]) -> Result<()>) -> 
 }
 
 fn parse_header(literal: &[u8]) -> Result<(Shape, IdType)> {
-    let Some((descr, fortran_order, dims)) = Cursor(literal).header() else {
+    let Some((descr, fortran_order, dims)) = HeaderParser(literal).header() else {
         fail!(Format, "the .npy header must be a dict of a plain descr, fortran_order and shape");
     };
     // The byte order of a one-byte type means nothing, and writers spell it in several ways.
@@ -85,19 +85,19 @@ fn parse_header(literal: &[u8]) -> Result<(Shape, IdType)> {
     Ok((Shape::from_dims(&dims)?, id_type))
 }
 
-/// The unread rest of a header. Each method gives `None` if its token does not come next.
-struct Cursor<'a>(&'a [u8]);
+/// The unread rest of a header. Each method returns `None` if its token does not come next.
+struct HeaderParser<'a>(&'a [u8]);
 
-impl<'a> Cursor<'a> {
+impl<'a> HeaderParser<'a> {
     fn header(mut self) -> Option<(&'a [u8], bool, Vec<usize>)> {
         let (mut descr, mut fortran_order, mut dims) = (None, None, None);
-        self.sequence("{", "}", |cursor| {
-            let key = cursor.string()?;
-            cursor.token(":")?;
+        self.sequence("{", "}", |parser| {
+            let key = parser.string()?;
+            parser.token(":")?;
             let repeated = match key {
-                b"descr" => descr.replace(cursor.string()?).is_some(),
-                b"fortran_order" => fortran_order.replace(cursor.boolean()?).is_some(),
-                b"shape" => dims.replace(cursor.tuple()?).is_some(),
+                b"descr" => descr.replace(parser.string()?).is_some(),
+                b"fortran_order" => fortran_order.replace(parser.boolean()?).is_some(),
+                b"shape" => dims.replace(parser.tuple()?).is_some(),
                 _ => return None,
             };
             (!repeated).then_some(())
@@ -118,7 +118,7 @@ impl<'a> Cursor<'a> {
 
     fn tuple(&mut self) -> Option<Vec<usize>> {
         let mut dims = Vec::new();
-        self.sequence("(", ")", |cursor| cursor.integer().map(|dim| dims.push(dim)))?;
+        self.sequence("(", ")", |parser| parser.integer().map(|dim| dims.push(dim)))?;
         Some(dims)
     }
 

@@ -1,10 +1,10 @@
-//! The one description that every wire form becomes.
+//! A description of routing in any wire form: where its bytes are, and their shape and type.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::wire::base64::Text;
-use crate::wire::decoded::Decoded;
+use crate::wire::base64::Base64Text;
+use crate::wire::decoded::DecodedIds;
 use crate::{IdType, Layout, Memory, Result, Shape, fail};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +46,7 @@ pub(crate) enum Encoding {
 /// Routing that has not been decoded yet. Its size is known to match its shape.
 #[derive(Clone)]
 pub struct Source {
-    /// What messages call it.
+    /// The name of the field, for error messages.
     pub field: String,
     pub form: Form,
     pub shape: Shape,
@@ -71,7 +71,7 @@ impl Source {
         let bytes = match encoding {
             Encoding::Raw => memory.size(),
             Encoding::Base64 { prefix, header } => {
-                Text { memory: &*memory, start: prefix }.decoded_len()?.saturating_sub(header)
+                Base64Text { memory: &*memory, start: prefix }.decoded_len()?.saturating_sub(header)
             }
         };
         let expected = shape.ids() * id_type.width();
@@ -113,7 +113,7 @@ impl Source {
         self.start.unwrap_or(0)
     }
 
-    /// A measure of the work of reading it all.
+    /// Its bytes as sent, which is a measure of the work of decoding it.
     pub fn size(&self) -> usize {
         self.memory.size()
     }
@@ -148,28 +148,28 @@ impl Source {
                 self.memory.copy_to(offset, out);
                 Ok(())
             }
-            Encoding::Base64 { prefix, header } => Text { memory: &*self.memory, start: prefix }
+            Encoding::Base64 { prefix, header } => Base64Text { memory: &*self.memory, start: prefix }
                 .read(header + offset, out)
                 .map_err(|error| error.in_field(&self.field)),
         }
     }
 
-    /// The ids, if they were decoded from the first one on as they arrived, and as the type that they have.
-    pub(crate) fn decoded(&self) -> Option<&Decoded> {
+    /// The ids, if they have been decoded already: from the first one on, and as this source's id type.
+    pub(crate) fn decoded(&self) -> Option<&DecodedIds> {
         let Encoding::Base64 { prefix, header } = self.encoding else { return None };
         let decoded = self.memory.decoded_at(0)?;
         ((decoded.prefix, decoded.first_byte, decoded.wire) == (prefix, header, self.id_type)).then_some(decoded)
     }
 
-    /// Tells the memory which of its characters have proved to be base64 by yielding these ids.
-    pub(crate) fn note_decoded(&self, ids: Range<usize>) {
+    /// Records that these ids have been decoded, so that their characters need not be searched for a quote.
+    pub(crate) fn mark_decoded(&self, ids: Range<usize>) {
         if let Encoding::Base64 { prefix, header } = self.encoding {
             let [start, end] = [ids.start, ids.end].map(|index| header + index * self.id_type.width());
-            self.memory.note_valid(prefix + start.div_ceil(3) * 4..prefix + end / 3 * 4);
+            self.memory.mark_as_base64(prefix + start.div_ceil(3) * 4..prefix + end / 3 * 4);
         }
     }
 
-    /// Where an id that needs no decoding lies, for prefetching. The index may be past the end.
+    /// The address of an id in raw memory, for prefetching. The index may be past the end.
     pub fn address_of(&self, index: usize) -> Option<*const u8> {
         let base = self.memory.address().filter(|_| matches!(self.encoding, Encoding::Raw))?;
         Some(base.wrapping_add(index * self.id_type.width()))

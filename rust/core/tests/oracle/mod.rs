@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use routed_experts_core::wire::{self, Envelope};
-use routed_experts_core::{IdType, Memory, Options, Plan, assemble};
+use routed_experts_core::{DecodePlan, IdType, Memory, Options, assemble};
 
 pub const ALPHABET: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
 pub const WIRE_TYPES: [IdType; 4] = [IdType::U8, IdType::U16, IdType::I16, IdType::I32];
@@ -58,7 +58,7 @@ pub fn assert_agrees(text: &[u8], id_type: IdType, count: usize) {
     for memory in memories {
         let options = Options::default();
         let routing = wire::object("payload", memory, &envelope)
-            .and_then(|source| assemble(&Plan::as_sent(&source, &options), &options));
+            .and_then(|source| assemble(&DecodePlan::as_sent(&source, &options), &options));
         let ids = routing.ok().map(|routing| {
             routing.storage.bytes().chunks(2).map(|id| i16::from_le_bytes([id[0], id[1]])).collect::<Vec<_>>()
         });

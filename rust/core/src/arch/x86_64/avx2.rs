@@ -5,7 +5,7 @@
 
 use std::arch::x86_64::*;
 
-use super::fused::{ALPHABET, Line, PREFETCH_DISTANCE};
+use super::common::{ALPHABET, Line, PREFETCH_DISTANCE};
 
 pub fn is_supported() -> bool {
     is_x86_feature_detected!("avx2")
@@ -85,7 +85,7 @@ fn decode_groups(left: [u8; 16], right: [u8; 16], faults: &mut __m256i) -> __m25
 #[target_feature(enable = "avx2")]
 fn decode_small_ids(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -> [__m256i; 3] {
     const ID_CHARS: [u8; 6] = [0, 1, 5, 6, 10, 11];
-    struct Plan {
+    struct Picks {
         /// For each 16 characters: what puts their six after those of the 16 before, wrapping around.
         shuffles: [[[u8; 16]; 2]; 8],
         /// A mask of the other ten.
@@ -93,7 +93,7 @@ fn decode_small_ids(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i)
         /// For each id: what moves it to the highest 8 of its 12 bits.
         factors: [[[i16; 8]; 2]; 3],
     }
-    const PLAN: Plan = {
+    const PICKS: Picks = {
         let (mut shuffles, mut others, mut factors) = ([[[0x80; 16]; 2]; 8], [[0xff; 16]; 2], [[[0; 8]; 2]; 3]);
         let mut index = 0;
         while index < 96 {
@@ -103,9 +103,9 @@ fn decode_small_ids(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i)
             factors[char / 16][half][char / 2 % 8] = [1, 4, 16][char / 2 % 3];
             index += 1;
         }
-        Plan { shuffles, others, factors }
+        Picks { shuffles, others, factors }
     };
-    let (mut picked, mut not_a): ([__m256i; 8], _) = (bytemuck::cast(PLAN.shuffles), _mm256_setzero_si256());
+    let (mut picked, mut not_a): ([__m256i; 8], _) = (bytemuck::cast(PICKS.shuffles), _mm256_setzero_si256());
     for (index, slot) in picked.iter_mut().enumerate() {
         let chars = both(left[index], right[index]);
         not_a = _mm256_or_si256(not_a, _mm256_xor_si256(chars, _mm256_set1_epi8(b'A' as i8)));
@@ -118,14 +118,14 @@ fn decode_small_ids(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i)
         _mm256_blend_epi32::<0x11>(_mm256_or_si256(g, h), f),
     ];
     let mut all_bits = _mm256_setzero_si256();
-    for (slot, factors) in ids.iter_mut().zip(PLAN.factors) {
+    for (slot, factors) in ids.iter_mut().zip(PICKS.factors) {
         let bits = _mm256_mullo_epi16(decode_pairs(*slot, faults), bytemuck::cast(factors));
         all_bits = _mm256_or_si256(all_bits, bits);
         *slot = _mm256_srli_epi16::<4>(bits);
     }
     let stray_bits = _mm256_and_si256(all_bits, _mm256_set1_epi16(15));
     *faults =
-        _mm256_or_si256(*faults, _mm256_or_si256(stray_bits, _mm256_and_si256(not_a, bytemuck::cast(PLAN.others))));
+        _mm256_or_si256(*faults, _mm256_or_si256(stray_bits, _mm256_and_si256(not_a, bytemuck::cast(PICKS.others))));
     ids
 }
 

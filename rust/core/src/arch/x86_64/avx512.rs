@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::fused::{ALPHABET, Line, PREFETCH_DISTANCE};
+use super::common::{ALPHABET, Line, PREFETCH_DISTANCE};
 
 pub fn is_supported() -> bool {
     is_x86_feature_detected!("avx512f")

@@ -3,17 +3,10 @@
 //! This is only a shortcut. It never explains a fault: it says that it is unsure, and the caller
 //! reads the same range again with the base64 crate.
 
+use super::common::Line;
 use super::{avx2, avx512};
 use crate::IdType;
 use crate::arch::{STEP_CHARS, STEP_IDS};
-
-pub const PREFETCH_DISTANCE: usize = 4096;
-pub const ALPHABET: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-
-/// A cache line of output.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-pub struct Line([u8; 64]);
 
 type DecodeSteps = unsafe fn(text: &[u8], out: &mut [Line], bias: u16, highest: u16, bypass_cache: bool) -> bool;
 

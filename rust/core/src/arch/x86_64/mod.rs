@@ -2,6 +2,7 @@
 
 mod avx2;
 mod avx512;
+mod common;
 mod fused;
 mod top8;
 mod widen;

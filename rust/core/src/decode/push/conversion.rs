@@ -3,13 +3,13 @@
 use crate::arch::{Kernel, STEP_CHARS, STEP_IDS, convert, decode_base64};
 use crate::model::ids::{Id, valid_ids, with_id_type};
 use crate::runtime::storage::BEYOND_CACHE;
-use crate::runtime::threads::{Crew, TASK_BYTES};
+use crate::runtime::threads::{TASK_BYTES, Workers};
 use crate::wire::base64::{BLOCK_BYTES, BLOCK_CHARS};
-use crate::wire::decoded::Decoded;
+use crate::wire::decoded::DecodedIds;
 use crate::{IdType, Result, Storage};
 
-/// A size that the input only claims is believed up to here. Past it, storage grows as the ids come.
-const MOST_CLAIMED: usize = 64 << 20;
+/// The most that is allocated on the word of a header or a hint. Past it, storage grows as the ids arrive.
+const MAX_TRUSTED_SIZE: usize = 64 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Types {
@@ -19,10 +19,10 @@ pub struct Types {
 }
 
 impl Types {
-    /// For text whose id type is not known yet, or whose ids are out of range: the wire's bytes as they are.
+    /// Stores the decoded bytes unchanged. For text whose id type is not known yet, or whose ids are out of range.
     pub const BYTES: Self = Self { wire: IdType::U8, stored: IdType::U8, highest: u8::MAX as i16 };
 
-    /// Decodes up to a block of text, drops `skipped` bytes, and stores the whole ids that follow. Gives
+    /// Decodes up to a block of text, drops `skipped` bytes, and stores the whole ids that follow. Returns
     /// their number, or `None` if the text is not base64 or an id is out of range.
     fn decode_block(self, text: &[u8], skipped: usize, out: &mut [u8]) -> Option<usize> {
         let mut scratch = [0u64; BLOCK_BYTES / 8 + 1];
@@ -57,16 +57,16 @@ pub struct Conversion {
 impl Conversion {
     pub fn new(types: Types, expected_ids: Option<usize>) -> Result<Self> {
         let storage = match expected_ids.map(|ids| ids.saturating_mul(types.stored.width())) {
-            Some(size @ ..=MOST_CLAIMED) => Storage::new(size),
-            Some(_) => Storage::resizable(MOST_CLAIMED),
+            Some(size @ ..=MAX_TRUSTED_SIZE) => Storage::new(size),
+            Some(_) => Storage::resizable(MAX_TRUSTED_SIZE),
             None => Storage::resizable(0),
         };
-        // A claim that cannot be met may be false, so it must not fail the read.
+        // The expected size may be wrong, so failing to allocate it must not fail the read.
         let storage = storage.or_else(|_| Storage::resizable(0))?;
         Ok(Self { types, kernel: Kernel::detect(types.wire, types.stored), storage, count: 0 })
     }
 
-    /// Characters in one step, the unit that [`Self::decode_steps`] takes.
+    /// Characters in one step, which is [`STEP_IDS`] ids. [`Self::decode_steps`] takes only whole steps.
     pub fn step_chars(&self) -> usize {
         STEP_CHARS * self.types.wire.width()
     }
@@ -85,7 +85,8 @@ impl Conversion {
         Ok(&mut self.storage.bytes_mut()[used..needed])
     }
 
-    /// Decodes the short text before the first step or after the last. False, with nothing added, at a fault.
+    /// Decodes the short text before the first step or after the last. If it is invalid, adds nothing and
+    /// returns false.
     pub fn decode_edge(&mut self, text: &[u8], skipped: usize) -> Result<bool> {
         let (types, bytes) = (self.types, (text.len() / 4 * 3).saturating_sub(skipped));
         let count = types.decode_block(text, skipped, self.room_for(bytes / types.wire.width())?);
@@ -93,15 +94,15 @@ impl Conversion {
         Ok(count.is_some())
     }
 
-    /// Decodes whole steps, and says how many characters that took: all of them, unless there was a fault.
+    /// Decodes whole steps, and returns how many characters that took: all of them, unless some were invalid.
     pub fn decode_steps(&mut self, text: &[u8], threads: Option<usize>) -> Result<usize> {
         let Self { types, kernel, .. } = *self;
         let (step_chars, step_bytes) = (self.step_chars(), STEP_IDS * types.stored.width());
         let bypass_cache = self.storage.bytes().len() >= BEYOND_CACHE;
         let out = self.room_for(text.len() / step_chars * STEP_IDS)?;
-        let (crew, task_steps) = (Crew::new(threads, text.len() + out.len()), TASK_BYTES / step_chars);
+        let (workers, task_steps) = (Workers::new(threads, text.len() + out.len()), TASK_BYTES / step_chars);
         let tasks = text.chunks(task_steps * step_chars).zip(out.chunks_mut(task_steps * step_bytes)).enumerate();
-        let first_fault = crew.run(tasks, |(task, (text, out))| {
+        let first_invalid = workers.run(tasks, |(task, (text, out))| {
             if kernel.is_some_and(|kernel| kernel.decode(text, out, types.highest, bypass_cache)) {
                 return Ok(());
             }
@@ -115,18 +116,18 @@ impl Conversion {
             }
             Ok(())
         });
-        let steps = first_fault.err().unwrap_or(text.len() / step_chars);
+        let steps = first_invalid.err().unwrap_or(text.len() / step_chars);
         self.count += steps * STEP_IDS;
         Ok(steps * step_chars)
     }
 
     /// `row_ids` is the size of a row, if it is known. Whole rows get a row of zeros after them.
-    pub fn finish(mut self, prefix: usize, first_byte: usize, row_ids: Option<usize>) -> Result<Decoded> {
+    pub fn finish(mut self, prefix: usize, first_byte: usize, row_ids: Option<usize>) -> Result<DecodedIds> {
         let Self { types: Types { wire, stored, highest }, count, .. } = self;
         let spare = row_ids.filter(|&ids| count > 0 && count.is_multiple_of(ids)).unwrap_or(0);
         self.room_for(spare)?.fill(0);
         let size = (count + spare) * stored.width();
         self.storage.resize(size, size)?;
-        Ok(Decoded { prefix, first_byte, wire, stored, count, highest, ids: self.storage.into() })
+        Ok(DecodedIds { prefix, first_byte, wire, stored, count, highest, ids: self.storage.into() })
     }
 }

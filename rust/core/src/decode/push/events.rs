@@ -12,7 +12,7 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 const LONGEST_NAME: usize = 64;
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Line {
+enum LineState {
     /// Before the colon.
     #[default]
     Field,
@@ -20,22 +20,22 @@ enum Line {
     DataStart,
     Data,
     EventName,
-    /// No field of the standard.
-    Foreign,
+    /// A line that begins with none of the standard's field names.
+    NotAField,
     Ignored,
 }
 
 #[derive(Default)]
 pub struct Events {
-    line: Line,
+    line: LineState,
     field: Vec<u8>,
-    /// Whether the last byte was a carriage return, so that a line feed now ends no second line.
+    /// Whether the last byte was a carriage return, in which case a line feed belongs to the same line break.
     after_return: bool,
     name: Vec<u8>,
     data: Option<Scanner>,
     has_events: bool,
-    /// The foreign lines. If no event ever comes, they are the body, such as a gateway's error page.
-    foreign: Vec<u8>,
+    /// The lines that are not fields. If no event ever comes, they are the body, such as a gateway's error page.
+    other_lines: Vec<u8>,
 }
 
 impl Events {
@@ -52,20 +52,20 @@ impl Events {
         Ok(())
     }
 
-    /// Also gives the last event, which a saved stream may leave without its blank line.
+    /// Also yields the last event, which a saved stream may leave without its blank line.
     pub fn finish(mut self, context: &Context, done: &mut Vec<Item>) -> Result<()> {
         self.end_line(context, done)?;
         self.end_event(done)?;
         if !self.has_events {
             let mut scanner = Scanner::default();
-            scanner.feed(&self.foreign, context)?;
+            scanner.feed(&self.other_lines, context)?;
             try_push(done, Item::Body(scanner.finish()?))?;
         }
         Ok(())
     }
 
     fn continue_line(&mut self, mut text: &[u8], context: &Context) -> Result<()> {
-        if self.line == Line::Field {
+        if self.line == LineState::Field {
             let room = &text[..text.len().min(LONGEST_NAME - self.field.len())];
             let colon = room.iter().position(|&byte| byte == b':');
             let taken = colon.unwrap_or(room.len());
@@ -74,18 +74,18 @@ impl Events {
                 return Ok(());
             }
             self.begin_value(context)?;
-            text = &text[taken + usize::from(self.line != Line::Foreign && colon.is_some())..];
+            text = &text[taken + usize::from(self.line != LineState::NotAField && colon.is_some())..];
         }
-        if self.line == Line::DataStart && !text.is_empty() {
-            (self.line, text) = (Line::Data, text.strip_prefix(b" ").unwrap_or(text));
+        if self.line == LineState::DataStart && !text.is_empty() {
+            (self.line, text) = (LineState::Data, text.strip_prefix(b" ").unwrap_or(text));
         }
         match (self.line, &mut self.data) {
-            (Line::Data, Some(scanner)) => scanner.feed(text, context),
-            (Line::EventName, _) => {
+            (LineState::Data, Some(scanner)) => scanner.feed(text, context),
+            (LineState::EventName, _) => {
                 let room = LONGEST_NAME - self.name.len();
                 try_extend(&mut self.name, &text[..text.len().min(room)])
             }
-            (Line::Foreign, _) => try_extend(&mut self.foreign, text),
+            (LineState::NotAField, _) => try_extend(&mut self.other_lines, text),
             _ => Ok(()),
         }
     }
@@ -101,33 +101,33 @@ impl Events {
                     Some(scanner) => scanner.feed(b"\n", context)?,
                     None => self.data = Some(Scanner::default()),
                 }
-                (self.has_events, self.foreign) = (true, Vec::new());
-                Line::DataStart
+                (self.has_events, self.other_lines) = (true, Vec::new());
+                LineState::DataStart
             }
             b"event" => {
                 self.name.clear();
-                Line::EventName
+                LineState::EventName
             }
-            b"" | b"id" | b"retry" => Line::Ignored,
-            _ if self.has_events => Line::Ignored,
+            b"" | b"id" | b"retry" => LineState::Ignored,
+            _ if self.has_events => LineState::Ignored,
             _ => {
-                try_extend(&mut self.foreign, &self.field)?;
-                Line::Foreign
+                try_extend(&mut self.other_lines, &self.field)?;
+                LineState::NotAField
             }
         };
         Ok(())
     }
 
     fn end_line(&mut self, context: &Context, done: &mut Vec<Item>) -> Result<()> {
-        if self.line == Line::Field {
+        if self.line == LineState::Field {
             // Editors leave spaces on blank lines.
             if self.field().trim_ascii().is_empty() { self.end_event(done)? } else { self.begin_value(context)? }
         }
-        if self.line == Line::Foreign {
-            try_push(&mut self.foreign, b'\n')?;
+        if self.line == LineState::NotAField {
+            try_push(&mut self.other_lines, b'\n')?;
         }
         self.field.clear();
-        self.line = Line::Field;
+        self.line = LineState::Field;
         Ok(())
     }
 

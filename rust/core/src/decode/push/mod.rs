@@ -1,8 +1,8 @@
 //! Reads a reply in pieces, cut at any byte, and decodes its routing text as it arrives.
 //!
-//! Each JSON document comes out as a [`Document`]: its text with the routing cut out, and one
-//! [`Memory`](crate::Memory) for each cut. Such a memory holds decoded ids, but answers as the text
-//! would. So the parser, the recognisers and the checks are those of a whole body, and so are their errors.
+//! Each JSON document comes out as a [`Document`]: its text with the routing strings cut out, and one
+//! [`Memory`](crate::Memory) for each of those. That memory holds decoded ids, but can be read as if it were the
+//! text. So a document goes through the same parser and the same checks as a whole body, and gets the same errors.
 
 mod conversion;
 mod events;
@@ -17,7 +17,7 @@ use scanner::Scanner;
 use crate::model::fallible::try_extend;
 use crate::{Options, Result};
 
-/// What a piece completed.
+/// A document that has arrived in full.
 pub enum Item {
     /// The whole body: JSON, or something that is neither JSON nor a stream.
     Body(Document),
@@ -25,15 +25,15 @@ pub enum Item {
     Event(Vec<u8>, Document),
 }
 
-/// What every text of one body is decoded with.
+/// What the decoders of one body share.
 struct Context {
     options: Options,
-    /// How many bytes the body is said to have left. It only sizes allocations.
+    /// The bytes still to come, going by the caller's `size_hint`. It only sizes allocations.
     left: Option<usize>,
 }
 
 enum Framing {
-    /// Nothing but this white space has come.
+    /// Only this white space has arrived so far.
     Unknown(Vec<u8>),
     Json(Scanner),
     Events(Events),

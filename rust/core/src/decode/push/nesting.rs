@@ -7,9 +7,9 @@ use crate::wire::json::lanes::Lanes;
 use crate::wire::json::too_deep;
 
 pub struct Nesting {
-    /// How many brackets are open, and how many may be.
+    /// How many brackets are open.
     depth: usize,
-    room: usize,
+    max_depth: usize,
     in_string: bool,
     /// Whether the last byte was a backslash that escapes the next one.
     is_escaped: bool,
@@ -19,11 +19,11 @@ pub struct Nesting {
 
 impl Nesting {
     /// Begins after the opening bracket.
-    pub fn new(room: usize) -> Self {
-        Self { depth: 1, room, in_string: false, is_escaped: false, items: 0 }
+    pub fn new(max_depth: usize) -> Self {
+        Self { depth: 1, max_depth, in_string: false, is_escaped: false, items: 0 }
     }
 
-    /// The length of `piece` up to and with the closing bracket, if that is in it.
+    /// If the closing bracket is in `piece`, returns the offset just past it.
     pub fn follow(&mut self, piece: &[u8]) -> Result<Option<usize>> {
         for (index, block) in piece.chunks(64).enumerate() {
             let lanes = Lanes::<4>::of(block);
@@ -38,7 +38,7 @@ impl Nesting {
                 if self.depth == 0 {
                     return Ok(Some(64 * index + offset + 1));
                 }
-                if self.depth > self.room {
+                if self.depth > self.max_depth {
                     return Err(too_deep());
                 }
                 brackets &= brackets - 1;

@@ -1,6 +1,7 @@
 //! Follows the nesting of arriving JSON just far enough to tell which strings are routing text.
 //!
-//! It judges nothing but the limits. The rest of the JSON is kept, for the real parser to judge at the end.
+//! It checks only the limits on depth and size. The rest of the JSON is kept, and the real parser validates it at
+//! the end.
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use super::nesting::Nesting;
 use super::streaming::StreamingDecoder;
 use crate::model::fallible::{try_extend, try_push};
 use crate::wire::declared::DeclaredShape;
-use crate::wire::json::{MAX_DEPTH, Place, stop, too_deep, unescape};
+use crate::wire::json::{MAX_DEPTH, Place, find_special, too_deep, unescape};
 use crate::{LARGE_WORK, Memory, Options, Result, fail};
 
 /// JSON in which each routing string holds its index in `texts`, in place of its text.
@@ -19,25 +20,25 @@ use crate::{LARGE_WORK, Memory, Options, Result, fail};
 pub struct Document {
     pub json: Vec<u8>,
     texts: Vec<Arc<dyn Memory>>,
-    /// After each routing string: an offset in `json`, and the same place in the JSON as it came.
+    /// For each routing string, the offset of its end in `json`, and in the JSON as it was sent.
     anchors: Vec<(usize, usize)>,
 }
 
 impl Document {
-    /// The text that the contents of a routing string in `json` stand for.
+    /// The routing text that a placeholder in `json` replaces.
     pub fn text(&self, placeholder: &[u8]) -> Option<&Arc<dyn Memory>> {
         let digits = placeholder.split(|&byte| byte == b' ').next()?;
         self.texts.get(str::from_utf8(digits).ok()?.parse::<usize>().ok()?)
     }
 
-    /// Where a byte of `json` was as it came, for an error to name.
+    /// Maps an offset in `json` to the JSON as it was sent, for error messages.
     pub fn original_offset(&self, offset: usize) -> usize {
         let anchor = self.anchors.iter().rfind(|&&(here, _)| here <= offset);
         anchor.map_or(offset, |&(here, original)| offset - here + original)
     }
 }
 
-/// Nested lists past the window are held as text too, so they may take only this much beyond `max_bytes`.
+/// Nested lists are buffered as text even past `max_seq_len`. Those rows may exceed `max_bytes` by this much.
 const UNWANTED_LIST_BYTES: u64 = 8 << 20;
 
 /// An open object or list that may hold routing text.
@@ -56,8 +57,9 @@ enum State {
         start: usize,
         after_backslash: bool,
     },
-    /// Within a list or object that can hold no routing text. If it is routing itself, its commas are counted.
-    Passing {
+    /// Within a list or object that can hold no routing text. If it is routing as nested lists, its commas are
+    /// counted, to enforce `max_bytes`.
+    Skipping {
         nesting: Nesting,
         commas: Option<u64>,
     },
@@ -73,7 +75,7 @@ pub struct Scanner {
     document: Document,
     frames: Vec<Frame>,
     state: State,
-    /// In an object: the place that its latest key leads to. `None` while a key is due.
+    /// Within an object, the place of the current member. `None` until its key has been read.
     member: Option<Place>,
     /// Bytes taken so far.
     offset: usize,
@@ -85,7 +87,7 @@ impl Scanner {
             let taken = match self.state {
                 State::Between => self.between(piece, context)?,
                 State::String { .. } => self.string(piece)?,
-                State::Passing { .. } => self.pass(piece, context)?,
+                State::Skipping { .. } => self.skip(piece, context)?,
                 State::Text { .. } => self.text(piece, context)?,
             };
             self.offset += taken;
@@ -104,13 +106,13 @@ impl Scanner {
     /// The place of a value that begins now.
     fn place(&self) -> Place {
         match self.frames.last() {
-            None => Place::Holder,
-            Some(frame) if frame.is_object => self.member.unwrap_or(Place::Unread),
+            None => Place::Container,
+            Some(frame) if frame.is_object => self.member.unwrap_or(Place::Skipped),
             Some(frame) => frame.place.item(),
         }
     }
 
-    /// Takes bytes up to and with the next one that changes the place.
+    /// Consumes up to and including the next quote, bracket or comma between members. Returns how many bytes that was.
     fn between(&mut self, piece: &[u8], context: &Context) -> Result<usize> {
         let in_object = self.frames.last().is_some_and(|frame| frame.is_object);
         let end = piece.iter().position(|byte| b"\"{}[]".contains(byte) || (in_object && *byte == b','));
@@ -122,13 +124,13 @@ impl Scanner {
             b'"' if place.holds_text() => self.begin_text(place, context)?,
             b'"' => self.state = State::String { start: start + 1, after_backslash: false },
             b'{' | b'[' if self.frames.len() == MAX_DEPTH => return Err(too_deep()),
-            b'{' | b'[' if place == Place::Holder || (mark, place) == (b'{', Place::Payload) => {
+            b'{' | b'[' if place == Place::Container || (mark, place) == (b'{', Place::Payload) => {
                 self.frames.push(Frame { place, is_object: mark == b'{', start });
                 self.member = None;
             }
             b'{' | b'[' => {
                 let nesting = Nesting::new(MAX_DEPTH - self.frames.len());
-                self.state = State::Passing { nesting, commas: (place == Place::Payload).then_some(0) };
+                self.state = State::Skipping { nesting, commas: (place == Place::Payload).then_some(0) };
             }
             b',' => self.member = None,
             _ => _ = self.frames.pop(),
@@ -136,8 +138,8 @@ impl Scanner {
         Ok(span.len())
     }
 
-    fn pass(&mut self, piece: &[u8], Context { options, .. }: &Context) -> Result<usize> {
-        let State::Passing { nesting, commas } = &mut self.state else { unreachable!("the caller matched it") };
+    fn skip(&mut self, piece: &[u8], Context { options, .. }: &Context) -> Result<usize> {
+        let State::Skipping { nesting, commas } = &mut self.state else { unreachable!("the caller matched it") };
         let end = nesting.follow(piece)?;
         let span = &piece[..end.unwrap_or(piece.len())];
         if let Some(commas) = commas {
@@ -161,7 +163,7 @@ impl Scanner {
             Some(b'"') => {
                 if let Some(frame) = self.frames.last().filter(|frame| frame.is_object && self.member.is_none()) {
                     let key = unescape(json, *start..json.len() - 1);
-                    self.member = Some(key.map_or(Place::Unread, |key| frame.place.member(key.as_bytes())));
+                    self.member = Some(key.map_or(Place::Skipped, |key| frame.place.member(key.as_bytes())));
                 }
                 self.state = State::Between;
             }
@@ -175,7 +177,7 @@ impl Scanner {
         let Document { json, texts, .. } = &mut self.document;
         let object = self.frames.last().filter(|_| place == Place::Data);
         let decoder =
-            StreamingDecoder::new(object.map(|frame| DeclaredShape::by_object(&json[frame.start..])), context.left);
+            StreamingDecoder::new(object.map(|frame| DeclaredShape::from_object(&json[frame.start..])), context.left);
         self.state = State::Text { decoder: Box::new(decoder), escape: Vec::new() };
         try_extend(json, format!("{} ", texts.len()).as_bytes())
     }
@@ -189,7 +191,7 @@ impl Scanner {
                 match unescaped(escape) {
                     Some(char) => decoder.push(&[char], options)?,
                     None => {
-                        // This is no part of routing text. The parser will say whether it is even JSON.
+                        // No routing text has this escape. Keep it in the JSON, so that the parser validates it.
                         try_extend(json, escape)?;
                         decoder.push(b"?", options)?;
                     }
@@ -198,9 +200,9 @@ impl Scanner {
             }
             return Ok(1);
         }
-        // A larger piece may go on far past the text, and has threads to search it.
+        // A large piece may go on far past the text, so it is searched first, with threads.
         let decoded = if piece.len() <= LARGE_WORK { decoder.push_unsearched(piece, options)? } else { 0 };
-        let end = stop(&piece[decoded..], options.threads).map(|end| decoded + end);
+        let end = find_special(&piece[decoded..], options.threads).map(|end| decoded + end);
         decoder.push(&piece[decoded..end.unwrap_or(piece.len())], options)?;
         let Some(end) = end else { return Ok(piece.len()) };
         if piece[end] == b'\\' {
@@ -214,7 +216,8 @@ impl Scanner {
     }
 }
 
-/// Nested lists stay text until the end. Each comma in them is one more id, and `rows` of them are whole.
+/// Enforces `max_bytes` on nested lists, which stay text until the end. So far they have `ids` ids, counted by their
+/// commas, and `rows` complete rows.
 fn limit_lists(ids: u64, rows: usize, options: &Options) -> Result<()> {
     let (bytes, max_bytes) = (ids * options.dtype.width() as u64, options.max_bytes);
     let in_window = match options.max_seq_len {

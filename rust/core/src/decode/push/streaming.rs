@@ -1,15 +1,16 @@
-//! Takes in one routing text, and holds as little of it as will do.
+//! Decodes one routing text as it arrives, and stores it in the smallest form that loses nothing.
 //!
-//! Where the id type is known, ids go straight to their final type. Otherwise, and from an id that is out
-//! of range, the wire's bytes are held. Only from a character that is not base64 is the text itself held,
-//! so that an error can name it. Rows that the window can never reach are counted and dropped.
+//! - If the id type is known, ids go straight to their final type.
+//! - If it is not, or from the first id that is out of range, the decoded bytes are stored unchanged.
+//! - From the first character that is not base64, the text itself is stored, so that an error can name it.
+//! - Text past `max_seq_len` rows is counted and dropped.
 
 use super::conversion::{Conversion, Types};
 use crate::decode::read::kernel_start;
 use crate::model::fallible::try_extend;
 use crate::wire::base64::encoded_len;
 use crate::wire::declared::DeclaredShape;
-use crate::wire::decoded_text::{DecodedText, Run};
+use crate::wire::decoded_text::{DecodedText, Segment};
 use crate::{IdType, Options, Result, Shape, fail};
 
 /// Characters to wait for before decoding: enough for any header and for the ids before the first step.
@@ -18,24 +19,21 @@ const OPENING: usize = 4096;
 const WIDEST: IdType = IdType::I32;
 
 enum Stage {
+    /// Waiting for the first [`OPENING`] characters.
     Opening,
-    /// Decoding since character `start`. The first id was byte `first_byte` of the base64.
-    Decoding {
-        conversion: Conversion,
-        start: usize,
-        first_byte: usize,
-        row_ids: Option<usize>,
-    },
+    /// Decoding since character `start`. The first id is at offset `first_byte` of the decoded bytes.
+    Decoding { conversion: Conversion, start: usize, first_byte: usize, row_ids: Option<usize> },
+    /// The text is not base64, so it is stored as it is.
     Damaged,
 }
 
 pub struct StreamingDecoder {
-    /// Set for the `data` of an object, with what the object has stated so far.
+    /// `Some` if the text is the `data` of a payload object, with the shape that the object declared before it, if any.
     object: Option<Option<DeclaredShape>>,
     chars_hint: Option<usize>,
     text: DecodedText,
     stage: Stage,
-    /// Set once decoding without a search has met something that is not base64.
+    /// Set once [`Self::push_unsearched`] has met something that is not base64, such as an escape.
     needs_search: bool,
     /// Characters that are not yet part of `text`, and not decoded. While decoding they are less than
     /// a block, so they decode whole or not at all.
@@ -43,10 +41,11 @@ pub struct StreamingDecoder {
     /// Characters before `pending`.
     taken: usize,
     prefix: usize,
-    /// Characters that the window can reach, and that `max_bytes` allows.
-    reach: usize,
+    /// How many characters can hold rows within `max_seq_len`.
+    wanted: usize,
+    /// How many characters `max_bytes` allows.
     allowed: usize,
-    /// Characters past the reach, and the last two of them, which say how the text is padded.
+    /// How many characters came after the wanted ones, and the last two of them, which may be base64 padding.
     dropped: (usize, [u8; 2]),
 }
 
@@ -61,7 +60,7 @@ impl StreamingDecoder {
             pending: Vec::new(),
             taken: 0,
             prefix: 0,
-            reach: usize::MAX,
+            wanted: usize::MAX,
             allowed: usize::MAX,
             dropped: (0, [0; 2]),
         }
@@ -78,7 +77,7 @@ impl StreamingDecoder {
             chars = rest;
         }
         let held = self.taken + self.pending.len();
-        let (chars, dropped) = chars.split_at(chars.len().min(self.reach - held));
+        let (chars, dropped) = chars.split_at(chars.len().min(self.wanted - held));
         if held + chars.len() > self.allowed {
             let max_bytes = options.max_bytes;
             fail!(
@@ -93,12 +92,12 @@ impl StreamingDecoder {
         self.decode(chars, options)
     }
 
-    /// Takes the start of a piece that has not been searched for the text's end, and says how much it took.
-    /// What decodes holds no quote or backslash, so this spares a pass over it.
+    /// Decodes as much of `piece` as it can, without first searching it for the text's end, and returns how many
+    /// characters that was. What decodes as base64 holds no quote or backslash, so this saves a pass over it.
     pub fn push_unsearched(&mut self, piece: &[u8], options: &Options) -> Result<usize> {
         let (Stage::Decoding { conversion, .. }, false) = (&mut self.stage, self.needs_search) else { return Ok(0) };
         let (step, held) = (conversion.step_chars(), self.pending.len());
-        let room = (held + piece.len()).min(self.reach.min(self.allowed).saturating_sub(self.taken));
+        let room = (held + piece.len()).min(self.wanted.min(self.allowed).saturating_sub(self.taken));
         let chars = (room / step).min(conversion.spare_steps()) * step;
         if chars < held + step {
             return Ok(0);
@@ -119,18 +118,18 @@ impl StreamingDecoder {
 
     pub fn finish(mut self) -> Result<DecodedText> {
         if let Stage::Decoding { conversion, .. } = &mut self.stage {
-            // At a fault these ids are left out, and reading them from the text will raise the error.
+            // If these ids are invalid they are left out, and reading them from the text later raises the error.
             conversion.decode_edge(&self.pending, 0)?;
         }
         self.end_decoding()?;
-        self.text.push(self.pending.len(), Run::Text(self.pending))?;
-        self.text.push(self.dropped.0, Run::Dropped { last: self.dropped.1 })?;
+        self.text.push(self.pending.len(), Segment::Text(self.pending))?;
+        self.text.push(self.dropped.0, Segment::Dropped { last: self.dropped.1 })?;
         Ok(self.text)
     }
 
-    /// Decides by the opening how to decode, and how much.
+    /// Reads the header in the first characters, and decides how to decode, and how much.
     fn begin(&mut self, options: &Options) -> Result<()> {
-        let declared = self.object.unwrap_or_else(|| DeclaredShape::by_text(&self.pending));
+        let declared = self.object.unwrap_or_else(|| DeclaredShape::from_text(&self.pending));
         let has_unread_header = self.object.is_none() && declared.is_none() && DeclaredShape::has_magic(&self.pending);
         let by_layout = options.layout.as_ref().filter(|_| !has_unread_header).map(|layout| layout.empty_shape());
         let row_ids = declared.map(|declared| declared.shape).or(by_layout.transpose()?).map(Shape::row_ids);
@@ -138,33 +137,36 @@ impl StreamingDecoder {
         let wire = declared.map(|declared| declared.id_type).or(is_sglang.then_some(IdType::I32));
         let (prefix, header) = declared.map_or((0, 0), |declared| (declared.prefix, declared.header));
 
-        // A row's index is never above its position, so the window cannot reach past `max_seq_len` rows.
+        // Row `i` is at position `i` or later, whatever the start, so rows from `max_seq_len` on are never needed.
         let chars_for = |ids: usize| {
             let bytes = ids.saturating_mul(wire.unwrap_or(WIDEST).width()).min(usize::MAX / 2);
             prefix + encoded_len(header + bytes) + OPENING
         };
         let reachable = options.max_seq_len.zip(row_ids).map(|(rows, ids)| rows.saturating_mul(ids));
         let allowed = usize::try_from(options.max_bytes / options.dtype.width() as u64).unwrap_or(usize::MAX);
-        (self.prefix, self.reach, self.allowed) = (prefix, reachable.map_or(usize::MAX, chars_for), chars_for(allowed));
+        (self.prefix, self.wanted, self.allowed) =
+            (prefix, reachable.map_or(usize::MAX, chars_for), chars_for(allowed));
 
         let highest = options.highest_id();
         let types = wire.map_or(Types::BYTES, |wire| Types { wire, stored: options.dtype, highest });
         let row_ids = row_ids.filter(|_| wire.is_some());
-        let chars =
-            declared.map(DeclaredShape::chars).or(self.chars_hint).map(|chars| chars.min(self.reach).min(self.allowed));
+        let chars = declared
+            .map(DeclaredShape::chars)
+            .or(self.chars_hint)
+            .map(|chars| chars.min(self.wanted).min(self.allowed));
         let expected = chars.map(|chars| chars / 4 * 3 / types.wire.width() + row_ids.unwrap_or(0));
         let mut conversion = Conversion::new(types, expected)?;
 
         let offset_of = |id: usize| header + id * types.wire.width();
         let edge = prefix + offset_of(kernel_start(0, types.stored, offset_of)) / 3 * 4;
-        let is_sound =
+        let is_valid =
             !self.pending[..edge].ends_with(b"=") && conversion.decode_edge(&self.pending[prefix..edge], header)?;
-        self.taken = if is_sound { edge } else { prefix };
-        self.text.push(self.taken, Run::Text(self.pending.drain(..self.taken).collect()))?;
-        if is_sound {
+        self.taken = if is_valid { edge } else { prefix };
+        self.text.push(self.taken, Segment::Text(self.pending.drain(..self.taken).collect()))?;
+        if is_valid {
             self.stage = Stage::Decoding { conversion, start: edge, first_byte: header, row_ids };
         } else {
-            self.hold_bytes()?;
+            self.store_raw_bytes()?;
         }
         let rest = std::mem::take(&mut self.pending);
         self.decode(&rest, options)
@@ -174,12 +176,12 @@ impl StreamingDecoder {
     fn decode(&mut self, mut chars: &[u8], options: &Options) -> Result<()> {
         while let Stage::Decoding { conversion, .. } = &mut self.stage {
             let step = conversion.step_chars();
-            let is_sound;
+            let is_valid;
             if self.pending.is_empty() {
                 let whole = chars.len().saturating_sub(1) / step * step;
                 let used = if whole > 0 { conversion.decode_steps(&chars[..whole], options.threads)? } else { 0 };
-                (self.taken, chars, is_sound) = (self.taken + used, &chars[used..], used == whole);
-                if is_sound {
+                (self.taken, chars, is_valid) = (self.taken + used, &chars[used..], used == whole);
+                if is_valid {
                     break;
                 }
             } else {
@@ -190,20 +192,20 @@ impl StreamingDecoder {
                 try_extend(&mut self.pending, &chars[..lacking])?;
                 let used = conversion.decode_steps(&self.pending, options.threads)?;
                 self.pending.drain(..used);
-                (self.taken, chars, is_sound) = (self.taken + used, &chars[lacking..], self.pending.is_empty());
+                (self.taken, chars, is_valid) = (self.taken + used, &chars[lacking..], self.pending.is_empty());
             }
-            if !is_sound {
+            if !is_valid {
                 let Types { wire, highest, .. } = conversion.types;
                 self.end_decoding()?;
                 if wire != IdType::U8 || highest != Types::BYTES.highest {
-                    self.hold_bytes()?;
+                    self.store_raw_bytes()?;
                 }
             }
         }
         try_extend(&mut self.pending, chars)
     }
 
-    fn hold_bytes(&mut self) -> Result<()> {
+    fn store_raw_bytes(&mut self) -> Result<()> {
         let (conversion, first_byte) = (Conversion::new(Types::BYTES, None)?, (self.taken - self.prefix) / 4 * 3);
         self.stage = Stage::Decoding { conversion, start: self.taken, first_byte, row_ids: None };
         Ok(())
@@ -212,7 +214,7 @@ impl StreamingDecoder {
     fn end_decoding(&mut self) -> Result<()> {
         match std::mem::replace(&mut self.stage, Stage::Damaged) {
             Stage::Decoding { conversion, start, first_byte, row_ids } => {
-                self.text.push(self.taken - start, Run::Ids(conversion.finish(self.prefix, first_byte, row_ids)?))
+                self.text.push(self.taken - start, Segment::Ids(conversion.finish(self.prefix, first_byte, row_ids)?))
             }
             _ => Ok(()),
         }

@@ -1,5 +1,6 @@
-//! A place in a body, and the ways to step over a whole value. jiter keeps no state but its offset, so a
-//! fresh one can take over anywhere.
+//! A position in a body, with methods that read or skip one whole value.
+//!
+//! jiter's only state is its offset. So after the fast path has read a value, a new `Jiter` carries on behind it.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -7,13 +8,13 @@ use std::ops::Range;
 use jiter::{Jiter, JiterResult, NumberInt, Peek};
 use memchr::{memchr, memchr_iter};
 
-use super::clean::{CLEAN_DEPTH, Clean};
-use super::{Fault, MAX_DEPTH, too_deep, unescape};
+use super::compact::{COMPACT_DEPTH, CompactJson};
+use super::{MAX_DEPTH, ParseError, too_deep, unescape};
 use crate::Source;
 use crate::model::fallible::{filled_vec, try_push};
-use crate::wire::ListRows;
+use crate::wire::NestedLists;
 
-/// A method that takes a `depth` is told how many lists and objects lie around the cursor.
+/// In every method, `depth` is the number of lists and objects that are open at the cursor.
 pub struct Cursor<'a> {
     pub body: &'a [u8],
     /// Where in the body jiter's slice begins.
@@ -38,42 +39,42 @@ impl<'a> Cursor<'a> {
         *self = Self::at(self.body, offset);
     }
 
-    /// `rest` is a tail of the body.
+    /// Moves to the start of `rest`, which must be a suffix of the body.
     pub fn seek_to(&mut self, rest: &[u8]) {
         self.seek(self.body.len() - rest.len());
     }
 
-    pub fn step<'s, T>(&'s mut self, step: impl FnOnce(&'s mut Jiter<'a>) -> JiterResult<T>) -> Result<T, Fault> {
+    pub fn step<'s, T>(&'s mut self, step: impl FnOnce(&'s mut Jiter<'a>) -> JiterResult<T>) -> Result<T, ParseError> {
         let base = self.base;
-        step(&mut self.jiter).map_err(|error| Fault::from_jiter(&error, base))
+        step(&mut self.jiter).map_err(|error| ParseError::from_jiter(&error, base))
     }
 
-    /// Gives the kind of the list's first item.
-    pub fn open_list(&mut self, depth: usize) -> Result<Option<Peek>, Fault> {
+    /// Returns the kind of the list's first item.
+    pub fn open_list(&mut self, depth: usize) -> Result<Option<Peek>, ParseError> {
         check_depth(depth)?;
         self.step(Jiter::known_array)
     }
 
-    /// Gives the object's first key.
-    pub fn open_object(&mut self, depth: usize) -> Result<Option<Range<usize>>, Fault> {
+    /// Returns the object's first key.
+    pub fn open_object(&mut self, depth: usize) -> Result<Option<Range<usize>>, ParseError> {
         check_depth(depth)?;
         let body = self.body;
         Ok(self.step(Jiter::next_object_bytes)?.map(|key| range_in(body, key)))
     }
 
-    pub fn next_key(&mut self) -> Result<Option<Range<usize>>, Fault> {
+    pub fn next_key(&mut self) -> Result<Option<Range<usize>>, ParseError> {
         let body = self.body;
         Ok(self.step(Jiter::next_key_bytes)?.map(|key| range_in(body, key)))
     }
 
-    /// Steps over a string, and gives the range between its quotes.
-    pub fn string(&mut self) -> Result<Range<usize>, Fault> {
+    /// Steps over a string, and returns the range between its quotes.
+    pub fn string(&mut self) -> Result<Range<usize>, ParseError> {
         let body = self.body;
         Ok(range_in(body, self.step(Jiter::known_bytes)?))
     }
 
     /// A short string without its escapes, to compare with a name.
-    pub fn key(&self, contents: Range<usize>) -> Result<Cow<'a, [u8]>, Fault> {
+    pub fn key(&self, contents: Range<usize>) -> Result<Cow<'a, [u8]>, ParseError> {
         let raw = &self.body[contents.clone()];
         if !raw.contains(&b'\\') {
             return Ok(raw.into());
@@ -82,17 +83,17 @@ impl<'a> Cursor<'a> {
     }
 
     /// Steps over a value, which must still be valid JSON.
-    pub fn skip(&mut self, peek: Peek, depth: usize) -> Result<(), Fault> {
-        let mut clean = Clean(self.rest());
-        if depth + CLEAN_DEPTH <= MAX_DEPTH && clean.skip(CLEAN_DEPTH).is_some() {
-            self.seek_to(clean.0);
+    pub fn skip(&mut self, peek: Peek, depth: usize) -> Result<(), ParseError> {
+        let mut compact = CompactJson(self.rest());
+        if depth + COMPACT_DEPTH <= MAX_DEPTH && compact.skip(COMPACT_DEPTH).is_some() {
+            self.seek_to(compact.0);
             return Ok(());
         }
         self.skip_with_jiter(peek, depth)
     }
 
     /// jiter could skip a whole value itself, but would count its nesting from zero.
-    fn skip_with_jiter(&mut self, peek: Peek, depth: usize) -> Result<(), Fault> {
+    fn skip_with_jiter(&mut self, peek: Peek, depth: usize) -> Result<(), ParseError> {
         match peek {
             Peek::Array => {
                 let mut next = self.open_list(depth)?;
@@ -114,11 +115,11 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    /// Reads a flat list of ids from 0 to 2^31 - 1. Before anything else, the cursor stays where it is.
+    /// Reads a flat list of ids from 0 to 2^31 - 1. For any other value, returns `None` and does not move.
     pub fn token_ids(&mut self) -> Option<Vec<i32>> {
-        self.clean_token_ids().or_else(|| {
+        self.compact_token_ids().or_else(|| {
             let mut ids = Vec::new();
-            self.each_item_or_stay(|jiter, peek| {
+            self.each_item_or_rewind(|jiter, peek| {
                 let NumberInt::Int(id) = jiter.known_int(peek).ok()?;
                 try_push(&mut ids, i32::try_from(id).ok().filter(|id| *id >= 0)?).ok()
             })?;
@@ -126,20 +127,20 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    fn clean_token_ids(&mut self) -> Option<Vec<i32>> {
-        let mut clean = Clean(&self.rest()[1..]);
-        clean.0.first().filter(|byte| byte.is_ascii_digit())?;
-        let commas = memchr_iter(b',', &clean.0[..memchr(b']', clean.0)?]).count();
+    fn compact_token_ids(&mut self) -> Option<Vec<i32>> {
+        let mut compact = CompactJson(&self.rest()[1..]);
+        compact.0.first().filter(|byte| byte.is_ascii_digit())?;
+        let commas = memchr_iter(b',', &compact.0[..memchr(b']', compact.0)?]).count();
         let mut ids = filled_vec(0, commas + 1).ok()?;
-        clean.token_ids(&mut ids)?;
-        self.seek_to(clean.0);
+        compact.token_ids(&mut ids)?;
+        self.seek_to(compact.0);
         Some(ids)
     }
 
-    /// Reads well-formed nested lists of expert ids. Before anything else, the cursor stays where it is.
+    /// Reads well-formed nested lists of expert ids. For any other value, returns `None` and does not move.
     pub fn nested_ids(&mut self) -> Option<Source> {
-        let (start, mut rows) = (self.offset(), ListRows::default());
-        self.each_item_or_stay(|jiter, peek| {
+        let (start, mut rows) = (self.offset(), NestedLists::default());
+        self.each_item_or_rewind(|jiter, peek| {
             each_item(jiter, peek, |jiter, peek| {
                 each_item(jiter, peek, |jiter, peek| {
                     let NumberInt::Int(id) = jiter.known_int(peek).ok()?;
@@ -152,7 +153,7 @@ impl<'a> Cursor<'a> {
         rows.finish("", None).inspect_err(|_| self.seek(start)).ok()
     }
 
-    fn each_item_or_stay(&mut self, visit: impl FnMut(&mut Jiter<'a>, Peek) -> Option<()>) -> Option<()> {
+    fn each_item_or_rewind(&mut self, visit: impl FnMut(&mut Jiter<'a>, Peek) -> Option<()>) -> Option<()> {
         let start = self.offset();
         each_item(&mut self.jiter, Peek::Array, visit).or_else(|| {
             self.seek(start);
@@ -174,7 +175,7 @@ fn each_item<'a>(
     Some(())
 }
 
-fn check_depth(depth: usize) -> Result<(), Fault> {
+fn check_depth(depth: usize) -> Result<(), ParseError> {
     if depth < MAX_DEPTH { Ok(()) } else { Err(too_deep().into()) }
 }
 

@@ -41,7 +41,7 @@ impl<const LANES: usize> Lanes<LANES> {
         self.mask(|lane| lane.simd_eq(u8x16::splat(byte)))
     }
 
-    /// Where either kind of bracket opens or closes, for `{` or `}`. Setting one bit turns `[` into `{`.
+    /// Given `{`, finds `{` and `[`. Given `}`, finds `}` and `]`. Each pair differs only in bit 0x20.
     #[inline(always)]
     pub fn brackets(self, brace: u8) -> u64 {
         self.mask(|lane| (lane | u8x16::splat(0x20)).simd_eq(u8x16::splat(brace)))

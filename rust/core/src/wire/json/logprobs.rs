@@ -1,19 +1,12 @@
-//! A list of logprobs, from the bytes to arrays.
+//! Parses a list of logprobs straight into arrays.
 
 use jiter::{Jiter, Peek};
 
-use super::clean::{CLEAN_DEPTH, Clean};
+use super::compact::{COMPACT_DEPTH, CompactJson, Entry};
 use super::cursor::Cursor;
 use super::places::PER_TOKEN_PAYLOAD;
-use super::{Fault, MAX_DEPTH};
+use super::{MAX_DEPTH, ParseError};
 use crate::model::fallible::try_push;
-
-#[derive(Clone, Copy)]
-pub struct Entry {
-    /// NaN where the server sent no number.
-    pub logprob: f32,
-    pub token_id: Option<i32>,
-}
 
 const NO_VALUE: Entry = Entry { logprob: f32::NAN, token_id: None };
 /// Stands for the token id of an entry that names none.
@@ -30,11 +23,11 @@ pub struct Logprobs {
 
 impl Logprobs {
     /// Reads the list at the cursor, which lies within `depth` lists and objects.
-    pub(super) fn read(cursor: &mut Cursor<'_>, depth: usize) -> Result<Self, Fault> {
+    pub(super) fn read(cursor: &mut Cursor<'_>, depth: usize) -> Result<Self, ParseError> {
         let mut logprobs = Self::default();
         let mut next = cursor.open_list(depth)?;
         while let Some(peek) = next {
-            if depth + CLEAN_DEPTH >= MAX_DEPTH || !logprobs.read_clean_items(cursor)? {
+            if depth + COMPACT_DEPTH >= MAX_DEPTH || !logprobs.read_compact_items(cursor)? {
                 let entry = logprobs.read_item(cursor, peek, depth + 1)?;
                 logprobs.push(entry)?;
             }
@@ -49,17 +42,17 @@ impl Logprobs {
         try_push(&mut self.token_ids, entry.token_id.unwrap_or(UNNAMED))
     }
 
-    /// Reads items for as long as they are clean, and says whether there was one.
-    fn read_clean_items(&mut self, cursor: &mut Cursor<'_>) -> crate::Result<bool> {
+    /// Reads items with the fast path until it meets one that it does not know. Returns whether it read any.
+    fn read_compact_items(&mut self, cursor: &mut Cursor<'_>) -> crate::Result<bool> {
         let start = cursor.rest();
-        let (mut clean, mut after_item) = (Clean(start), start);
+        let (mut compact, mut after_item) = (CompactJson(start), start);
         // An item counts only once the comma or bracket after it shows that all of it was read.
-        while let Some(entry) = clean.logprob_item()
-            && let [b',' | b']', ..] = clean.0
+        while let Some(entry) = compact.logprob_item()
+            && let [b',' | b']', ..] = compact.0
         {
             self.push(entry)?;
-            after_item = clean.0;
-            if !clean.take(b",") {
+            after_item = compact.0;
+            if !compact.take(b",") {
                 break;
             }
         }
@@ -68,7 +61,7 @@ impl Logprobs {
     }
 
     /// Reads one item with jiter, whatever its spacing and the order of its keys.
-    fn read_item(&mut self, cursor: &mut Cursor<'_>, peek: Peek, depth: usize) -> Result<Entry, Fault> {
+    fn read_item(&mut self, cursor: &mut Cursor<'_>, peek: Peek, depth: usize) -> Result<Entry, ParseError> {
         let mut entry = NO_VALUE;
         match peek {
             Peek::Object => {
@@ -105,22 +98,22 @@ impl Logprobs {
     }
 }
 
-fn logprob(cursor: &mut Cursor<'_>, peek: Peek, depth: usize) -> Result<f32, Fault> {
+fn logprob(cursor: &mut Cursor<'_>, peek: Peek, depth: usize) -> Result<f32, ParseError> {
     Ok(text_of_value(cursor, peek, depth)?.and_then(|text| text.parse::<f64>().ok()).map_or(f32::NAN, |x| x as f32))
 }
 
-fn token_id(cursor: &mut Cursor<'_>, peek: Peek, depth: usize) -> Result<Option<i32>, Fault> {
+fn token_id(cursor: &mut Cursor<'_>, peek: Peek, depth: usize) -> Result<Option<i32>, ParseError> {
     Ok(text_of_value(cursor, peek, depth)?.and_then(|text| text.parse().ok()))
 }
 
-fn text_of_value<'a>(cursor: &mut Cursor<'a>, peek: Peek, depth: usize) -> Result<Option<&'a str>, Fault> {
+fn text_of_value<'a>(cursor: &mut Cursor<'a>, peek: Peek, depth: usize) -> Result<Option<&'a str>, ParseError> {
     let start = cursor.offset();
     cursor.skip(peek, depth)?;
     Ok(str::from_utf8(&cursor.body[start..cursor.offset()]).ok())
 }
 
 /// vLLM writes "token_id:7" in place of a token's text, if it is asked to.
-fn id_in_token(cursor: &mut Cursor<'_>, peek: Peek, depth: usize) -> Result<Option<i32>, Fault> {
+fn id_in_token(cursor: &mut Cursor<'_>, peek: Peek, depth: usize) -> Result<Option<i32>, ParseError> {
     if peek != Peek::String {
         return cursor.skip(peek, depth).map(|()| None);
     }

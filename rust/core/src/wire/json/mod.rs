@@ -1,9 +1,9 @@
 //! Parses a JSON body with jiter into a flat list of values. Routing text is stepped over, and token ids and
 //! logprobs go straight into arrays.
 
-mod clean;
+mod compact;
 mod cursor;
-mod fault;
+mod error;
 mod guess;
 pub(crate) mod lanes;
 mod logprobs;
@@ -13,12 +13,12 @@ mod walk;
 
 use std::ops::Range;
 
-pub use fault::Fault;
-pub(crate) use fault::too_deep;
+pub use error::ParseError;
+pub(crate) use error::too_deep;
 pub use guess::BodyText;
 pub use logprobs::{Logprobs, UNNAMED};
 pub use places::Place;
-pub(crate) use strings::stop;
+pub(crate) use strings::find_special;
 pub use strings::unescape;
 pub use walk::parse;
 
@@ -31,13 +31,13 @@ pub const MAX_DEPTH: usize = 200;
 pub enum Detail {
     /// Every value, as any JSON parser gives it.
     Everything,
-    /// Only what [`Place`] names, with token ids, logprobs and nested lists of routing as arrays.
+    /// Only the keys that [`Place`] knows. Token ids, logprobs and nested lists of routing become arrays.
     Reply,
     /// The same, but the end of long routing text is guessed: see [`BodyText`].
     ReplyByGuess,
 }
 
-/// A value. Each range is a part of the body, and that of a string lies between its quotes.
+/// One JSON value. Ranges are offsets into the body, and a string's range leaves out its quotes.
 pub enum Node {
     Null,
     Bool(bool),
@@ -52,12 +52,13 @@ pub enum Node {
     Object(usize),
     /// Routing text without escapes.
     Text(Range<usize>),
-    /// The same, if the guess of where it ends proves right.
+    /// Routing text whose end was guessed, and has yet to be confirmed.
     GuessedText(Range<usize>),
     EscapedText(Range<usize>),
     TokenIds(Vec<i32>),
     Logprobs(Box<Logprobs>),
-    Rows(Box<Source>),
+    /// Routing that was sent as nested lists.
+    NestedLists(Box<Source>),
 }
 
 /// A parsed body. It needs no interpreter, so the parse can run while other Python threads do.
@@ -65,12 +66,12 @@ pub enum Node {
 pub struct Parsed {
     /// In the order of the body.
     pub nodes: Vec<Node>,
-    /// Each string or list that is routing, with its quotes or brackets.
+    /// Where each routing string or list is in the body, including its quotes or brackets.
     pub routing: Vec<Range<usize>>,
 }
 
-/// The parts of a body around its routing.
-fn around<'a>(body: &'a [u8], routing: &'a [Range<usize>]) -> impl Iterator<Item = Range<usize>> + 'a {
+/// The ranges of a body before, between and after its routing.
+fn outside_routing<'a>(body: &'a [u8], routing: &'a [Range<usize>]) -> impl Iterator<Item = Range<usize>> + 'a {
     let starts = [0].into_iter().chain(routing.iter().map(|range| range.end));
     let ends = routing.iter().map(|range| range.start).chain([body.len()]);
     starts.zip(ends).map(|(start, end)| start..end)
@@ -79,10 +80,10 @@ fn around<'a>(body: &'a [u8], routing: &'a [Range<usize>]) -> impl Iterator<Item
 /// A copy of a body with `null` in place of its [`Parsed::routing`].
 pub fn without_routing(body: &[u8], routing: &[Range<usize>]) -> Result<Storage> {
     const NULL: &[u8] = b"null";
-    let size = around(body, routing).map(|part| part.len()).sum::<usize>() + routing.len() * NULL.len();
+    let size = outside_routing(body, routing).map(|part| part.len()).sum::<usize>() + routing.len() * NULL.len();
     let mut copy = Storage::new(size)?;
     let mut out = copy.bytes_mut();
-    for part in around(body, routing).flat_map(|part| [NULL, &body[part]]).skip(1) {
+    for part in outside_routing(body, routing).flat_map(|part| [NULL, &body[part]]).skip(1) {
         out.split_off_mut(..part.len()).expect("the parts add up to the size").copy_from_slice(part);
     }
     Ok(copy)

@@ -1,4 +1,4 @@
-//! The walk over a body's values.
+//! Walks a body from start to end, and lists its values as nodes.
 
 use std::ops::Range;
 
@@ -6,8 +6,8 @@ use jiter::{Jiter, NumberAny, NumberInt, Peek};
 
 use super::cursor::Cursor;
 use super::guess::guess_end;
-use super::strings::{mask_surrogates, stop};
-use super::{Detail, Fault, Logprobs, MAX_DEPTH, Node, Parsed, Place, around};
+use super::strings::{find_special, mask_surrogates};
+use super::{Detail, Logprobs, MAX_DEPTH, Node, ParseError, Parsed, Place, outside_routing};
 use crate::error;
 use crate::model::fallible::try_push;
 use crate::wire::declared::DeclaredShape;
@@ -15,23 +15,23 @@ use crate::wire::declared::DeclaredShape;
 /// The members that say what a payload's text holds.
 const PAYLOAD_KEYS: [&[u8]; 6] = [b"data", b"shape", b"dtype", b"encoding", b"start", b"padding"];
 
-/// Accepts what Python's `json.loads` accepts. What lies inside routing text is left for decoding to judge.
-pub fn parse(body: &[u8], detail: Detail, threads: Option<usize>) -> Result<Parsed, Fault> {
+/// Accepts what Python's `json.loads` accepts. The inside of routing text is only checked when it is decoded.
+pub fn parse(body: &[u8], detail: Detail, threads: Option<usize>) -> Result<Parsed, ParseError> {
     match walk(body, detail, threads) {
-        Err(Fault::NotUnicode { .. }) => walk(&mask_surrogates(body)?, detail, threads),
+        Err(ParseError::NotUnicode { .. }) => walk(&mask_surrogates(body)?, detail, threads),
         outcome => outcome,
     }
 }
 
-fn walk(body: &[u8], detail: Detail, threads: Option<usize>) -> Result<Parsed, Fault> {
+fn walk(body: &[u8], detail: Detail, threads: Option<usize>) -> Result<Parsed, ParseError> {
     let mut walk = Walk { cursor: Cursor::at(body, 0), parsed: Parsed::default(), detail, threads, object_start: 0 };
     walk.parsed.nodes.reserve(64);
     let peek = walk.cursor.step(Jiter::peek)?;
-    walk.value(peek, Place::Holder, 0)?;
+    walk.value(peek, Place::Container, 0)?;
     walk.cursor.step(Jiter::finish)?;
-    for part in around(body, &walk.parsed.routing) {
+    for part in outside_routing(body, &walk.parsed.routing) {
         if let Err(error) = simdutf8::compat::from_utf8(&body[part.clone()]) {
-            return Err(Fault::NotUnicode { offset: part.start + error.valid_up_to() });
+            return Err(ParseError::NotUnicode { offset: part.start + error.valid_up_to() });
         }
     }
     Ok(walk.parsed)
@@ -47,13 +47,13 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn push(&mut self, node: Node) -> Result<(), Fault> {
+    fn push(&mut self, node: Node) -> Result<(), ParseError> {
         Ok(try_push(&mut self.parsed.nodes, node)?)
     }
 
-    fn value(&mut self, peek: Peek, place: Place, depth: usize) -> Result<(), Fault> {
+    fn value(&mut self, peek: Peek, place: Place, depth: usize) -> Result<(), ParseError> {
         if self.detail != Detail::Everything
-            && let Some(node) = self.condensed(peek, place, depth)?
+            && let Some(node) = self.as_single_node(peek, place, depth)?
         {
             return self.push(node);
         }
@@ -69,13 +69,13 @@ impl Walk<'_> {
         self.push(node)
     }
 
-    /// One node for a value that would otherwise take one for each id or logprob, or a long string.
-    fn condensed(&mut self, peek: Peek, place: Place, depth: usize) -> Result<Option<Node>, Fault> {
+    /// Reads a long list or the generated text as one node. `None` if the value has to be walked item by item.
+    fn as_single_node(&mut self, peek: Peek, place: Place, depth: usize) -> Result<Option<Node>, ParseError> {
         let start = self.cursor.offset();
         Ok(match (place, peek) {
             (Place::TokenIds, Peek::Array) if depth < MAX_DEPTH => self.cursor.token_ids().map(Node::TokenIds),
             (Place::Logprobs, Peek::Array) => Some(Node::Logprobs(Logprobs::read(&mut self.cursor, depth)?.into())),
-            (Place::Prose, Peek::String) => {
+            (Place::GeneratedText, Peek::String) => {
                 self.cursor.skip(peek, depth)?;
                 Some(Node::Bool(self.cursor.offset() - start > 2))
             }
@@ -84,17 +84,17 @@ impl Walk<'_> {
                 if rows.is_some() {
                     try_push(&mut self.parsed.routing, start..self.cursor.offset())?;
                 } else {
-                    // If they are not even JSON, that is found here, before a node is made for each id.
+                    // Raise any syntax error now, before the walk has allocated a node for each id.
                     self.cursor.skip(peek, depth)?;
                     self.cursor.seek(start);
                 }
-                rows.map(|rows| Node::Rows(rows.into()))
+                rows.map(|rows| Node::NestedLists(rows.into()))
             }
             _ => None,
         })
     }
 
-    fn number(&mut self, peek: Peek) -> Result<Node, Fault> {
+    fn number(&mut self, peek: Peek) -> Result<Node, ParseError> {
         let start = self.cursor.offset();
         match self.cursor.jiter.known_number(peek) {
             Ok(NumberAny::Int(NumberInt::Int(int))) => Ok(Node::Int(int)),
@@ -107,15 +107,15 @@ impl Walk<'_> {
         }
     }
 
-    fn routing_text(&mut self, place: Place) -> Result<Node, Fault> {
+    fn routing_text(&mut self, place: Place) -> Result<Node, ParseError> {
         let (body, quote) = (self.cursor.body, self.cursor.offset());
         let (start, rest) = (quote + 1, &body[quote + 1..]);
         let declared = || match place {
-            Place::Data => DeclaredShape::by_object(&body[self.object_start..start]),
-            _ => DeclaredShape::by_text(rest),
+            Place::Data => DeclaredShape::from_object(&body[self.object_start..start]),
+            _ => DeclaredShape::from_text(rest),
         };
         let guess = (self.detail == Detail::ReplyByGuess).then(|| guess_end(rest, declared)).flatten();
-        let node = match guess.or_else(|| stop(rest, self.threads).filter(|&stop| rest[stop] == b'"')) {
+        let node = match guess.or_else(|| find_special(rest, self.threads).filter(|&stop| rest[stop] == b'"')) {
             Some(length) => {
                 self.cursor.seek(start + length + 1);
                 (if guess.is_some() { Node::GuessedText } else { Node::Text })(start..start + length)
@@ -126,7 +126,7 @@ impl Walk<'_> {
         Ok(node)
     }
 
-    fn list(&mut self, place: Place, depth: usize) -> Result<(), Fault> {
+    fn list(&mut self, place: Place, depth: usize) -> Result<(), ParseError> {
         let (slot, mut items) = (self.parsed.nodes.len(), 0);
         self.push(Node::Null)?;
         let mut next = self.cursor.open_list(depth)?;
@@ -138,14 +138,14 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn object(&mut self, place: Place, depth: usize) -> Result<(), Fault> {
+    fn object(&mut self, place: Place, depth: usize) -> Result<(), ParseError> {
         let (slot, start, mut members) = (self.parsed.nodes.len(), self.cursor.offset(), 0);
         self.push(Node::Null)?;
         let mut seen = [false; PAYLOAD_KEYS.len()];
         let mut next = self.cursor.open_object(depth)?;
         while let Some(key) = next {
             let (member, peek) = (self.place_of(place, key.clone(), &mut seen)?, self.cursor.step(Jiter::peek)?);
-            if member == Place::Unread && self.detail != Detail::Everything {
+            if member == Place::Skipped && self.detail != Detail::Everything {
                 self.cursor.skip(peek, depth + 1)?;
             } else {
                 self.push(Node::Str(key))?;
@@ -158,8 +158,9 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// A payload must state each thing once: text that arrives in pieces is decoded by what came before it.
-    fn place_of(&self, object: Place, key: Range<usize>, seen: &mut [bool]) -> Result<Place, Fault> {
+    /// The place of a member. A payload may not repeat a key: when a body comes in pieces, `data` is decoded by the
+    /// `shape` and `dtype` before it, which a later duplicate could contradict.
+    fn place_of(&self, object: Place, key: Range<usize>, seen: &mut [bool]) -> Result<Place, ParseError> {
         let key = self.cursor.key(key)?;
         if object == Place::Payload
             && self.detail != Detail::Everything

@@ -1,20 +1,27 @@
-//! Tight loops for JSON as servers write it: compact, with the keys of a logprob entry in a known order.
+//! A fast path for JSON as servers write it: without spaces, and with a logprob entry's keys in a known order.
 //!
-//! A general parser spends most of its time on branches that the processor guesses wrong, one for each digit or
-//! letter. These loops check many bytes at once instead. They only vouch for clean text, and never explain a fault:
-//! on `None`, the caller gives the same text to jiter. Whether the bytes are UTF-8 is checked elsewhere.
+//! A general parser branches on every digit or letter, and spends most of its time on mispredictions. These loops
+//! check many bytes at once instead. They return `None` for anything unusual, valid or not. The caller then gives
+//! the same text to jiter, which words any error. Whether the bytes are UTF-8 is checked elsewhere.
 
 use super::lanes::{Lanes, first};
-use super::logprobs::Entry;
 
-/// How deeply a value may nest here. The caller must have this much room below the limit on nesting.
-pub const CLEAN_DEPTH: usize = 8;
+/// The deepest nesting that the fast path follows. The caller must be at least this far from `MAX_DEPTH`.
+pub const COMPACT_DEPTH: usize = 8;
+
+/// One item of a list of logprobs.
+#[derive(Clone, Copy)]
+pub struct Entry {
+    /// NaN where the server sent no number.
+    pub logprob: f32,
+    pub token_id: Option<i32>,
+}
 
 /// The text that is still to be read.
 #[derive(Clone, Copy)]
-pub struct Clean<'a>(pub &'a [u8]);
+pub struct CompactJson<'a>(pub &'a [u8]);
 
-impl Clean<'_> {
+impl CompactJson<'_> {
     /// Takes `literal` if it comes next.
     #[inline(always)]
     pub fn take<const N: usize>(&mut self, literal: &[u8; N]) -> bool {
@@ -63,7 +70,7 @@ impl Clean<'_> {
         }
     }
 
-    /// An entry up to its `top_logprobs`. SGLang writes `bytes` before `logprob`, and vLLM after it.
+    /// Reads an entry up to its `top_logprobs`. SGLang writes `bytes` before `logprob`, and vLLM after it.
     #[inline(always)]
     fn entry_head(&mut self) -> Option<Entry> {
         let mut token_id = None;
@@ -115,7 +122,7 @@ impl Clean<'_> {
         Some(())
     }
 
-    /// Reads a list of token ids, from after its opening bracket. `out` must have room for each comma, and one more.
+    /// Reads a list of token ids, from after its opening bracket. `out` needs one more slot than the list has commas.
     pub fn token_ids(&mut self, out: &mut [i32]) -> Option<usize> {
         let mut count = 0;
         loop {
@@ -137,7 +144,7 @@ impl Clean<'_> {
         }
     }
 
-    /// Takes as many whole numbers of a list such as `7,80,9]` as the next `LANES` hold.
+    /// Steps over the numbers of a list such as `7,80,9]` that end within the next `16 * LANES` bytes.
     #[inline(always)]
     fn integer_run<const LANES: usize>(&mut self) -> Option<IntegerRun> {
         let lanes = Lanes::<LANES>::of(self.0);
@@ -158,7 +165,7 @@ impl Clean<'_> {
         Some(IntegerRun { ends, is_last })
     }
 
-    /// A whole number of up to 7 digits. The caller checks what follows, which refuses a longer one.
+    /// Reads up to 7 digits. A longer number fails in the caller, which finds a digit where it expects a delimiter.
     #[inline(always)]
     fn integer(&mut self) -> Option<i32> {
         let word = word_at(self.0, 0);
@@ -236,7 +243,7 @@ impl Clean<'_> {
         }
     }
 
-    /// Steps over a list, an object or a string, with `depth` levels of room.
+    /// Steps over a list, an object or a string, that nests at most `depth` levels deep.
     pub fn skip(&mut self, depth: usize) -> Option<()> {
         let (&opening, rest) = self.0.split_first()?;
         self.0 = rest;
@@ -290,7 +297,7 @@ struct IntegerRun {
     is_last: bool,
 }
 
-/// For each number of digits up to 16: which bytes of two words they fill.
+/// `DIGIT_MASKS[n]` keeps the first `n` of 16 bytes, as two 64-bit words.
 const DIGIT_MASKS: [[u64; 2]; 17] = {
     let (mut masks, mut digits) = ([[u64::MAX; 2]; 17], 0);
     while digits < 16 {

@@ -3,10 +3,10 @@
 use jiter::{JiterError, JiterErrorType, JsonErrorType};
 
 use super::MAX_DEPTH;
-use crate::{Error, error};
+use crate::Error;
 
 #[derive(Debug)]
-pub enum Fault {
+pub enum ParseError {
     /// A string that a Rust `str` cannot hold, such as a lone surrogate. The body may still be JSON.
     NotUnicode {
         offset: usize,
@@ -18,16 +18,17 @@ pub enum Fault {
         offset: usize,
         reason: JiterErrorType,
     },
+    /// The JSON may be valid, but it breaks a limit or a rule of ours.
     Refused(Error),
 }
 
-impl From<Error> for Fault {
+impl From<Error> for ParseError {
     fn from(error: Error) -> Self {
         Self::Refused(error)
     }
 }
 
-impl Fault {
+impl ParseError {
     /// `base` is the offset in the body of the slice that jiter was given.
     pub(super) fn from_jiter(error: &JiterError, base: usize) -> Self {
         use JsonErrorType as Json;
@@ -46,17 +47,17 @@ impl Fault {
         }
     }
 
-    /// `original` gives the offset to name, for a body that has had parts cut out.
+    /// `original` maps an offset in the parsed text to the body as it was sent, from which routing may have been cut.
     pub fn into_error(self, original: impl Fn(usize) -> usize) -> Error {
         match self {
             Self::NotUnicode { offset } => {
-                error!(Format, "the body is not valid JSON: it is not UTF-8 at byte {}", original(offset))
+                crate::error!(Format, "the body is not valid JSON: it is not UTF-8 at byte {}", original(offset))
             }
             Self::CutOff { offset } => {
-                error!(Format, "the body is cut off: its JSON ends early, after {} bytes", original(offset))
+                crate::error!(Format, "the body is cut off: its JSON ends early, after {} bytes", original(offset))
             }
             Self::NotJson { offset, reason } => {
-                error!(Format, "the body is not valid JSON: {reason} at byte {}", original(offset))
+                crate::error!(Format, "the body is not valid JSON: {reason} at byte {}", original(offset))
             }
             Self::Refused(error) => error,
         }
@@ -64,5 +65,5 @@ impl Fault {
 }
 
 pub fn too_deep() -> Error {
-    error!(Limit { expected: MAX_DEPTH }, "the body nests deeper than the limit of {MAX_DEPTH} levels")
+    crate::error!(Limit { expected: MAX_DEPTH }, "the body nests deeper than the limit of {MAX_DEPTH} levels")
 }
