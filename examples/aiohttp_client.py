@@ -32,7 +32,7 @@ async def ask(
     try:
         async with session.post(f"{args.url}/v1/chat/completions", json=body) as response:
             reply = await rx.aread(response.content.iter_any(), layout=layout, size_hint=response.content_length)
-        return rx.share_prefixes(reply.sample(choice, required=True) for choice in reply.choices)
+        return reply.samples(required=True)
     except (rx.RoutingError, aiohttp.ClientError) as error:  # one failed question should not lose the others
         print(f"{question!r}: {type(error).__name__}: {error}", file=sys.stderr)
         return None

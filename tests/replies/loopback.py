@@ -15,6 +15,7 @@ from wire import body, rows, sglang, vllm
 
 LAYOUT = MoeLayout(4, 2, 16)
 CONFIG = {"num_hidden_layers": 4, "num_experts_per_tok": 2, "num_local_experts": 16}
+THOUGHT = list(b"<hm>")
 ROLES = {"user": 1, "assistant": 2}
 
 
@@ -29,6 +30,7 @@ def completion_for(prompt, index=0):
 
 
 def template(messages):
+    """Like Qwen3's, it leaves out the reasoning of earlier turns."""
     return [token for message in messages for token in (ROLES[message["role"]], *message["content"].encode())] + [2]
 
 
@@ -37,6 +39,10 @@ def logprob_of(token):
 
 
 def vllm_generate(request, index):
+    if (count := request["sampling_params"].get("n", 1)) > 1:
+        replies, start = _singly(vllm_generate, request, count)
+        choices = [reply["choices"][0] | {"index": number} for number, reply in enumerate(replies)]
+        return replies[0] | {"choices": choices}, start
     prompt, start = request["token_ids"], request["sampling_params"].get("routed_experts_prompt_start", 0)
     ids = completion_for(prompt, index)[: request["sampling_params"]["max_tokens"]]
     last = {"index": 0, "finish_reason": "stop", "routed_experts": vllm(routing_for(prompt + ids)[start:])}
@@ -59,6 +65,8 @@ def vllm_chat(request, _index):
 
 
 def sglang_generate(request, index):
+    if (count := request["sampling_params"].get("n", 1)) > 1:
+        return _singly(sglang_generate, request, count)
     prompt, start = request["input_ids"], request.get("routed_experts_start_len", 0)
     ids = completion_for(prompt, index)[: request["sampling_params"]["max_new_tokens"]]
     last = {"output_ids": ids, "meta_info": _meta_info(request, prompt, ids)}
@@ -78,11 +86,19 @@ def sglang_chat(request, _index):
     return {"choices": [choice for choice, _ in choices], "sglext": sglext}, request.get("routed_experts_start_len", 0)
 
 
+def _singly(route, request, count):
+    single = request | {"sampling_params": request["sampling_params"] | {"n": 1}}
+    replies, starts = zip(*(route(single, index) for index in range(count)), strict=True)
+    return replies, starts[0]
+
+
 def _chat_choices(request, prompt):
     completions = [completion_for(prompt, index) for index in range(request.get("n", 1))]
     choices = []
     for index, ids in enumerate(completions):
         message = {"role": "assistant", "content": bytes(ids).decode()}
+        if request["model"] == "thinker":
+            message["reasoning"], ids = bytes(THOUGHT).decode(), THOUGHT + ids
         logprobs = _logprobs(ids) if request.get("logprobs") else None
         choices.append(({"index": index, "message": message, "logprobs": logprobs}, ids))
     return choices

@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 import openai
 import pytest
-from loopback import CONFIG, LAYOUT, completion_for, logprob_of, routing_for, serving, template
+from loopback import CONFIG, LAYOUT, THOUGHT, completion_for, logprob_of, routing_for, serving, template
 
 import routed_experts as rx
 from wire import assert_rows, with_filler
@@ -62,29 +62,30 @@ def run_rollout(page, url, request, answers):
 
 
 def test_a_conversation_of_token_ids(page, server):
-    sample = run_rollout(page, server.url, getattr(page, f"{server.name}_request"), iter([[8, 9], [10]]))
+    (sample,) = run_rollout(page, server.url, getattr(page, f"{server.name}_request"), iter([[8, 9], [10]]))
     assert_sample(sample, answered([*answered([*answered([5, 6, 7]), 8, 9]), 10]))
     assert server.starts == [0, 6, 12]
     assert_generated(sample, [*range(3, 7), *range(9, 13), *range(14, 18)])
 
 
-def test_groups_from_request_to_batch(page, server):
+@pytest.mark.parametrize("recipe", ["group", "group_of_long_prompt"])
+def test_groups_from_request_to_batch(page, server, recipe):
     async def steps(prompts):
         request = getattr(page, f"{server.name}_request")
         async with aiohttp.ClientSession() as session:
-            return [await page.group(session, server.url, request, LAYOUT, prompt, 3) for prompt in prompts]
+            return [await getattr(page, recipe)(session, server.url, request, LAYOUT, prompt, 3) for prompt in prompts]
 
     prompts = [list(range(1, length + 1)) for length in range(1, 21)]
     for prompt, samples in zip(prompts, asyncio.run(steps(prompts)), strict=True):
-        samples.sort(key=len)
-        assert len({id(sample.routing_parts[0]) for sample in samples}) == 1
+        assert recipe == "group" or len({id(sample.routing_parts[0]) for sample in samples}) == 1
         for index, sample in enumerate(samples):
             assert_sample(sample, answered(prompt, index))
         scored, batch = page.to_batch(samples, LAYOUT, len)
         assert [sample.extra for sample in scored] == [{"reward": 4}, {"reward": 5}, {"reward": 6}]
         assert np.array_equal(batch.generated, batch.position >= len(prompt))
         assert np.array_equal(batch.logprobs, np.where(batch.generated, logprob_of(batch.token_ids), 0))
-    assert server.starts == [start for prompt in prompts for start in [0, *[len(prompt) - 1] * 3]]
+    starts = [[0] if recipe == "group" else [0, len(prompt) - 1] for prompt in prompts]
+    assert server.starts == [start for pair in starts for start in pair]
 
 
 def test_an_error_body_is_quoted(page, server):
@@ -92,16 +93,50 @@ def test_an_error_body_is_quoted(page, server):
         run_rollout(page, server.url, lambda *_: ("/elsewhere", {}), iter([]))
 
 
-@pytest.mark.parametrize(("is_rewritten", "second_start"), [(False, 9), (True, 6)])
-def test_a_chat_conversation(page, server, is_rewritten, second_start):
+def run_chat(page, server, model):
+    """An episode of three turns: its samples, and the assistant's messages."""
+    said = []
+
+    def environment(message):
+        said.append(message)
+        return QUESTION if len(said) < 3 else []
+
     with httpx.Client(base_url=server.url) as client:
-        trajectory, message = page.chat_turn(client, "moe", QUESTION, LAYOUT, rx.Trajectory(LAYOUT))
-        messages = [*QUESTION, {**message, "content": "So."} if is_rewritten else message, *QUESTION]
-        trajectory, _ = page.chat_turn(client, "moe", messages, LAYOUT, trajectory)
-    assert_sample(trajectory.sample(), answered(template(messages)))
-    assert server.starts == [0, second_start]
-    sample = trajectory.sample()
-    assert_generated(sample, [*([] if is_rewritten else range(6, 10)), *range(len(sample) - 4, len(sample))])
+        return page.chat_episode(client, model, QUESTION, LAYOUT, environment), said
+
+
+def test_a_chat_episode_is_one_sample(page, server):
+    (sample,), said = run_chat(page, server, "moe")
+    assert_sample(sample, answered(template([*QUESTION, said[0], *QUESTION, said[1], *QUESTION])))
+    assert_generated(sample, [*range(6, 10), *range(16, 20), *range(26, 30)])
+    assert server.starts == [0, 9, 19]
+
+
+def test_a_template_that_drops_reasoning_loses_no_sampled_token(page, server):
+    samples, said = run_chat(page, server, "thinker")
+    messages = list(QUESTION)
+    for sample, message in zip(samples, said, strict=True):
+        prompt = template(messages)
+        assert_sample(sample, prompt + THOUGHT + completion_for(prompt))
+        assert_generated(sample, list(range(len(prompt), len(sample))))
+        messages += [message, *QUESTION]
+    assert server.starts == [0, 6, 16]
+
+
+def test_after_an_image_changed_all_rows_are_requested_again(page, server):
+    trajectory, finished = rx.Trajectory(LAYOUT), []
+    with httpx.Client(base_url=server.url) as client:
+        message = page.chat_turn(client, "moe", QUESTION, LAYOUT, trajectory)
+        trajectory = page.after_an_image_changed(trajectory, LAYOUT, finished)
+        page.chat_turn(client, "moe", [*QUESTION, message, *QUESTION], LAYOUT, trajectory)
+    assert server.starts == [0, 0]
+    for sample, length in zip(finished + trajectory.samples(), [10, 20], strict=True):
+        assert_generated(sample, list(range(length - 4, length)))
+
+
+def test_one_question(page, server):
+    with httpx.Client(base_url=server.url) as client:
+        assert_sample(page.answer(client, "moe", "Why?", LAYOUT), answered(template(QUESTION)))
 
 
 def test_the_openai_sdk(page, server):
