@@ -1,11 +1,14 @@
 """Samples of every kind that a file must keep. The Parquet files in tests/data/stored hold these."""
 
+import io
+from datetime import date
+
 import numpy as np
 
-from routed_experts import RoutedExperts, Sample
+from routed_experts import RoutedExperts, Sample, load, save
 from wire import DATA
 
-VERSION_1, FIXTURE = (DATA / "stored" / f"parquet-{version}" / "samples.parquet" for version in (1, 2))
+VERSION_1, VERSION_2, FIXTURE = (DATA / "stored" / f"parquet-{version}" / "samples.parquet" for version in (1, 2, 3))
 GRANITE_IDS = np.load(DATA / "routing" / "granite.npy")
 GRANITE_TOKENS = np.load(DATA / "routing" / "granite_token_ids.npy")
 
@@ -54,9 +57,21 @@ def described(samples):
     ]
 
 
+def saved_and_loaded(samples):
+    save(file := io.BytesIO(), samples)
+    return list(load(file))
+
+
 def extra_of(sample):
     return sorted(map(repr, sample.extra.items()))
 
 
 BARE_SAMPLES = [sample for sample, _ in every_kind()]
-SAMPLES = [for_training(index, bare) for index, bare in enumerate(BARE_SAMPLES)]
+SAMPLES_OF_VERSION_2 = [for_training(index, bare) for index, bare in enumerate(BARE_SAMPLES)]
+MESSAGES = [{"role": "user", "content": "é?"}, {"role": "assistant", "content": None, "tool_calls": [{"args": {}}]}]
+NEW_IN_VERSION_3 = {
+    0: {"messages": MESSAGES, "seed": 2**62 + 1, "advantages": np.array([0.5, np.nan], np.float32)},
+    1: {"messages": MESSAGES[:1], "ok": None, "logprobs": "a key that names one of our columns"},
+    4: {"seed": 7, "tagged": [b"\xff", (1, 2), {1: date(2026, 1, 2)}, "\ud83d", float("inf"), np.eye(2, dtype="u1")]},
+}
+SAMPLES = [sample.with_extra(**NEW_IN_VERSION_3.get(n, {})) for n, sample in enumerate(SAMPLES_OF_VERSION_2)]

@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from saved_samples import FIXTURE, SAMPLES, described
+from saved_samples import FIXTURE, SAMPLES, SAMPLES_OF_VERSION_2, VERSION_2, described
 
 from routed_experts import AlignmentError, FormatError, InvalidRoutingError, RoutingError, Sample
+from samples import assert_same_samples
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,9 @@ def test_rows_from_pyarrow(rows_of):
 )
 def test_rows_from_pandas(rows_of, backend):
     frame = pd.read_parquet(FIXTURE, **({"dtype_backend": backend} if backend else {}))
-    assert described(map(Sample.from_row, rows_of(frame))) == described(SAMPLES)
+    assert_same_samples(map(Sample.from_row, rows_of(frame)), SAMPLES)
+    frame = pd.read_parquet(VERSION_2, **({"dtype_backend": backend} if backend else {}))
+    assert described(map(Sample.from_row, rows_of(frame))) == described(SAMPLES_OF_VERSION_2)
 
 
 def test_the_mask_the_logprobs_and_the_checksum_are_as_the_docs_say():
@@ -83,10 +86,15 @@ def row():
         ({"routing_shape": [4, 1]}, FormatError, "routing_shape"),
         ({"routing_shape": [-2, -1, 2]}, FormatError, "routing_shape"),
         ({"routing_shape": [0, 2**62, 2**62], "routing": b""}, RoutingError, "too large"),
-        ({"format_version": 3}, FormatError, "upgrade"),
+        ({"format_version": 4}, FormatError, "upgrade"),
         ({"generated": [True]}, AlignmentError, "generated"),
         ({"logprobs": "-1"}, FormatError, "logprobs"),
-        ({"extra_nan_keys": 1}, FormatError, "extra_nan_keys"),
+        ({"format_version": 2, "extra_nan_keys": 1}, FormatError, "extra_nan_keys"),
+        *(({"extra_hints": text}, FormatError, "extra_hints") for text in (1, "", "[]")),
+        *(({"extra_json": text}, FormatError, "extra_json") for text in ("{", "[" * 9999, '{"$dict": [[1, 2]]}')),
+        ({"extra_json": '{"a": {"$array": ["O", [1], "AAAAAAAAAAA="]}}'}, FormatError, "numbers"),
+        ({"extra_json": '{"a": {"$array": ["u1", [1099511627776], ""]}}'}, FormatError, "extra_json"),
+        ({"extra_json": '{"a": {"$decimal": "x"}}'}, FormatError, "extra_json"),
     ],
 )
 def test_a_row_is_checked_like_any_other_input(row, change, error, message):

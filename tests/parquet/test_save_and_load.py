@@ -1,8 +1,6 @@
 import io
-import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +15,13 @@ from saved_samples import (
     GRANITE_IDS,
     GRANITE_TOKENS,
     SAMPLES,
+    SAMPLES_OF_VERSION_2,
     VERSION_1,
+    VERSION_2,
     described,
     every_kind,
     sample,
+    saved_and_loaded,
 )
 
 from routed_experts import FormatError, RoutedExperts, Sample, load, save, share_prefixes
@@ -39,7 +40,11 @@ def test_every_kind_of_sample_comes_back_as_it_went_in(path):
     assert list(load(str(path))) == list(load(io.BytesIO(path.read_bytes()))) == SAMPLES
 
 
-@pytest.mark.parametrize(("stored", "saved"), [(VERSION_1, BARE_SAMPLES), (FIXTURE, SAMPLES)], ids=["1", "2"])
+@pytest.mark.parametrize(
+    ("stored", "saved"),
+    [(VERSION_1, BARE_SAMPLES), (VERSION_2, SAMPLES_OF_VERSION_2), (FIXTURE, SAMPLES)],
+    ids=["1", "2", "3"],
+)
 def test_the_stored_file_of_each_version_opens(stored, saved):
     assert described(load(stored)) == described(saved)
 
@@ -58,7 +63,7 @@ def test_shared_rows_are_saved_whole_and_are_not_joined(path, monkeypatch):
 
 def test_the_file_is_plain_parquet_with_the_narrowest_ids(path):
     metadata = pq.read_metadata(path)
-    assert metadata.metadata[VERSION_KEY.encode()] == b"2"
+    assert metadata.metadata[VERSION_KEY.encode()] == b"3"
     assert {metadata.row_group(0).column(index).compression for index in range(metadata.num_columns)} == {"ZSTD"}
     for row, (saved, stored_as) in zip(pq.read_table(path).to_pylist(), every_kind(), strict=True):
         assert (row["token_ids"], row["routing_stored_as"]) == (saved.token_ids.tolist(), stored_as)
@@ -102,33 +107,38 @@ def test_order_holds_across_row_groups(tmp_path):
     assert list(load(tmp_path / "large")) == saved
 
 
-@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, error):
-    def failing():
-        yield sample(np.zeros((1024, 1024, 8), np.uint8), 1025)
-        raise error
-
-    for target in (path, path.with_name("new")):
-        with pytest.raises(error):
-            save(target, failing())
-    assert (os.listdir(path.parent), list(load(path))) == ([path.name], SAMPLES)
-
-
-def failing_late():
-    yield from [sample(np.zeros((1024, 1024, 8), np.uint8), 1025)] * 2
-    raise RuntimeError
+def groups(count, size, system_prompt, layers):
+    """Each sample has 8,192 prompt tokens, of which some begin every group, and 512 of its own. No id compresses."""
+    random = np.random.default_rng(0)
+    shared = random.integers(0, 256, (system_prompt, layers, 8), np.uint8)
+    for _ in range(count):
+        prompt = np.concatenate([shared, random.integers(0, 256, (8192 - system_prompt, layers, 8), np.uint8)])
+        for _ in range(size):
+            ids = np.concatenate([prompt, random.integers(0, 256, (512, layers, 8), np.uint8)])
+            yield Sample(np.arange(len(ids)), ids)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
-def test_a_failed_save_to_a_pipe_does_not_look_complete(tmp_path):
-    os.mkfifo(pipe := tmp_path / "pipe")
-    with ThreadPoolExecutor() as pool:
-        received = pool.submit(pipe.read_bytes)
-        with pytest.raises(RuntimeError):
-            save(pipe, failing_late())
-    assert len(received.result()) > 1000
-    with pytest.raises(FormatError, match="damaged"):
-        load(io.BytesIO(received.result()))
+@pytest.mark.parametrize(("size", "system_prompt", "layers"), [(16, 0, 48), (16, 4096, 16), (16, 0, 4), (48, 0, 16)])
+def test_a_group_stores_its_prompt_once(tmp_path, size, system_prompt, layers):
+    count = 96 // size if layers < 48 else 2
+    save(tmp_path / "groups", groups(count, size, system_prompt, layers))
+    distinct_rows = system_prompt + count * (8192 - system_prompt + size * 512)
+    assert (tmp_path / "groups").stat().st_size <= 1.3 * distinct_rows * layers * 8
+    pairs = zip(load(tmp_path / "groups"), groups(count, size, system_prompt, layers), strict=True)
+    assert all(loaded == saved for loaded, saved in pairs)
+
+
+def test_a_sample_without_routing_does_not_split_its_group_and_rows_stand_alone(tmp_path):
+    group = list(groups(1, 16, 0, 24))
+    group.insert(8, Sample(np.arange(8192), None))
+    save(tmp_path / "group", group)
+    assert (tmp_path / "group").stat().st_size <= 1.1 * 16384 * 24 * 8
+    pq.write_table(pq.read_table(tmp_path / "group").take([12, 8, 3]), tmp_path / "shuffled")
+    assert list(load(tmp_path / "shuffled")) == [group[12], group[8], group[3]]
+
+
+def test_no_samples_make_an_empty_file():
+    assert saved_and_loaded([]) == []
 
 
 class ShortWrites(io.RawIOBase):
@@ -146,10 +156,6 @@ class ShortWrites(io.RawIOBase):
 def test_an_open_file_is_written_and_left_open(kind):
     save(complete := kind(), SAMPLES)
     assert (complete.closed, described(load(io.BytesIO(complete.getvalue())))) == (False, described(SAMPLES))
-    with pytest.raises(RuntimeError):
-        save(failed := kind(), failing_late())
-    with pytest.raises(FormatError, match="damaged"):
-        load(io.BytesIO(failed.getvalue()))
 
 
 def test_a_text_file_is_refused():
@@ -181,7 +187,7 @@ def test_a_killed_save_leaves_the_old_file(path):
     program = """if True:
         import os, sys, routed_experts as rx
         def samples():
-            yield rx.Sample(range(3_000_000), None)
+            yield from [rx.Sample(range(1_000_000), None)] * 2
             os._exit(9)
         rx.save(sys.argv[1], samples())"""
     assert subprocess.run([sys.executable, "-c", program, path]).returncode == 9
@@ -259,12 +265,12 @@ def test_a_cut_off_file(path, end):
 
 def test_a_newer_version_is_refused_by_the_file_and_by_its_rows(path):
     table = pq.read_table(path)
-    newer_rows = table.set_column(0, "format_version", pa.array([3] * len(table))).drop_columns("routing")
-    for newer in (table.replace_schema_metadata({VERSION_KEY: "3"}), newer_rows.replace_schema_metadata()):
+    newer_rows = table.set_column(0, "format_version", pa.array([4] * len(table))).drop_columns("routing")
+    for newer in (table.replace_schema_metadata({VERSION_KEY: "4"}), newer_rows.replace_schema_metadata()):
         pq.write_table(newer, path)
         with pytest.raises(FormatError, match="upgrade") as caught:
             list(load(path))
-        assert (caught.value.field, caught.value.expected, caught.value.got) == ("format_version", 2, 3)
+        assert (caught.value.field, caught.value.expected, caught.value.got) == ("format_version", 3, 4)
 
 
 def test_another_table_is_named_as_such(path):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from routed_experts import RoutingError
-from routed_experts._parquet.atomic import atomic_write
+from routed_experts._parquet.destination import open_destination
 
 
 def refuse_if_input(path: Path, names: Iterable[str], config: Path | None) -> None:
@@ -31,8 +31,10 @@ def reports_beside(path: Path | None) -> AbstractContextManager[object]:
 def writing(path: Path) -> Iterator[BinaryIO]:
     """An error names the file, also one in the middle of a write."""
     try:
-        with atomic_write(path) as file:
-            yield file
+        with open_destination(path) as destination:
+            with (draft := destination.scratch / "output").open("wb") as file:
+                yield file
+            destination.deliver(draft)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 

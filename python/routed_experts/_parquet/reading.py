@@ -9,12 +9,16 @@ import numpy as np
 
 from .._values.errors import FormatError, RoutingError
 from .._values.sample import Sample
-from .arrow import VERSION_KEY, array_dtype, import_pyarrow
-from .row import COLUMNS, FORMAT_VERSION, Row, check_format_version
+from .extra_columns import Extra
+from .row import Row, sample_of_row
+from .schema import RESERVED_NAMES, VERSION_KEY, check_format_version, import_pyarrow
 
 # Another program may have rewritten the file as one huge row group, so a group is decoded in steps of about this size.
 _STEP_BYTES = 8 << 20
 _MAX_STEP_ROWS = 4096
+# A row group's stated size counts a shared prompt once, but each decoded row has a copy of it.
+_MIN_STEPS = 8
+_ARRAY_KEY = b"routed_experts.from_numpy"
 
 
 def load(path: str | os.PathLike[str] | BinaryIO) -> Iterator[Sample]:
@@ -47,8 +51,8 @@ def load(path: str | os.PathLike[str] | BinaryIO) -> Iterator[Sample]:
         file = parquet.ParquetFile(source, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
         metadata, schema = file.metadata.metadata or {}, file.schema_arrow
         _check_is_ours(metadata.get(VERSION_KEY), schema.names)
-        array_dtypes = {field.name: dtype for field in schema if (dtype := array_dtype(pa, field)) is not None}
-    return _samples(_rows(pa, file, _index_columns(schema), closing), array_dtypes)
+        hints = _array_hints(pa, schema)
+    return _samples(_rows(pa, file, _index_columns(schema), closing), hints)
 
 
 def _check_is_ours(version: bytes | None, names: list[str]) -> None:
@@ -67,18 +71,23 @@ def _index_columns(schema: Any) -> set[str]:
         names = {name for name in schema.pandas_metadata["index_columns"] if isinstance(name, str)}
     except (TypeError, KeyError, ValueError):  # pandas did not write this file
         return set()
-    return names.difference(COLUMNS[FORMAT_VERSION])
+    return names.difference(RESERVED_NAMES)
 
 
-def _samples(rows: Iterator[Row], array_dtypes: dict[str, Any]) -> Iterator[Sample]:
+def _array_hints(pa: Any, schema: Any) -> Extra:
+    """Version 2 marked the columns that were saved from numpy arrays in the schema, and not in each row."""
+    marked = [field for field in schema if _ARRAY_KEY in (field.metadata or {}) and pa.types.is_list(field.type)]
+    return {field.name: np.dtype(field.type.value_type.to_pandas_dtype()).name for field in marked}
+
+
+def _samples(rows: Iterator[Row], hints: Extra) -> Iterator[Sample]:
     for index, row in enumerate(rows):
         try:
-            sample = Sample.from_row(row)
+            sample = sample_of_row(row, hints)
         except RoutingError as error:  # `save` writes no such row, so the fault is the file's
             facts = {name: getattr(error, name) for name in ("field", "expected", "got", "position")}
             raise FormatError(f"row {index} is not a valid sample: {error.problem}", **facts) from error
-        arrays = {key: np.array(value, array_dtypes[key]) for key, value in sample.extra.items() if key in array_dtypes}
-        yield sample.with_extra(**arrays) if arrays else sample
+        yield sample
 
 
 def _rows(pa: Any, file: Any, left_out: set[str], closing: Any) -> Iterator[Row]:
@@ -86,7 +95,8 @@ def _rows(pa: Any, file: Any, left_out: set[str], closing: Any) -> Iterator[Row]
     with closing, _damage_as_format_error(pa):
         for group in range(file.num_row_groups):
             sizes = file.metadata.row_group(group)
-            step = min(_MAX_STEP_ROWS, max(1, sizes.num_rows * _STEP_BYTES // max(1, sizes.total_byte_size) + 1))
+            steps = max(_MIN_STEPS, sizes.total_byte_size // _STEP_BYTES)
+            step = min(_MAX_STEP_ROWS, max(0, sizes.num_rows) // steps + 1)
             for batch in file.iter_batches(step, [group], use_threads=False):
                 count += batch.num_rows
                 names = batch.schema.names

@@ -1,124 +1,132 @@
-"""A sample as one row of a table: the columns that `save` writes, and how `Sample.from_row` reads them."""
-
-from __future__ import annotations
+"""A sample as one row of a table, and back."""
 
 import math
+import struct
 import zlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from .. import _core
 from .._values.errors import FormatError
+from .._values.options import DEFAULTS
+from .._values.parts import Parts
 from .._values.routing import RoutedExperts
-from .cells import bulk_value, cells_of, is_nan, python_value, small_value
+from .._values.sample import Sample
+from .._values.sources import rows_source
+from .cells import bulk_value, cells_of, small_value
+from .extra_columns import Extra, json_object, read_extra
+from .schema import COLUMNS, FORMAT_VERSION, REQUIRED_COLUMNS, RESERVED_NAMES, check_format_version
 
-FORMAT_VERSION = 2
-_REQUIRED = (
-    "format_version",
-    "token_ids",
-    "routing",
-    "routing_stored_as",
-    "routing_shape",
-    "routing_dtype",
-    "routing_start",
-    "routing_padding",
-)
-# Our columns in each version. Any other is the user's, so in version 1 one that is named "logprobs" is too.
-COLUMNS = {1: (*_REQUIRED, "checksum"), 2: (*_REQUIRED, "generated", "logprobs", "extra_nan_keys", "checksum")}
-_LONG = ("token_ids", "routing", "generated", "logprobs")
-# Narrowest first. int8 is for routing that has missing rows, whose ids are -1.
-STORED_TYPES: dict[str, np.dtype[Any]] = {"uint8": np.dtype("u1"), "int8": np.dtype("i1"), "int16": np.dtype("<i2")}
 # Parquet counts the bytes of a page in 31 bits. This leaves room for smaller rows beside it, and for compression.
 MAX_ROW_BYTES = 2_000_000_000
+_PER_TOKEN_COLUMNS = ("token_ids", "routing", "generated", "logprobs")
+# int8 is for routing that has missing rows, whose ids are -1.
+_STORED_TYPES: dict[str, np.dtype[Any]] = {"uint8": np.dtype("u1"), "int8": np.dtype("i1"), "int16": np.dtype("<i2")}
 
 Row = dict[str, Any]
-_Sample = TypeVar("_Sample")
 
 
-def sample_of_row(make_sample: Callable[..., _Sample], foreign_row: Any) -> _Sample:
-    """Reads and checks a row from any table library."""
-    row, extra = _split(cells_of(foreign_row))
+def row_of(sample: Sample) -> Row:
+    """Our columns of a sample, but for those that hold its `extra`."""
+    row: Row = {
+        "format_version": FORMAT_VERSION,
+        "token_ids": sample.token_ids,
+        "routing": None,
+        "routing_stored_as": None,
+        "routing_shape": sample.routing_shape,
+        "routing_dtype": None,
+        # Numbers are never null, because pandas turns a column of integers with a null into floats.
+        "routing_start": 0,
+        "routing_padding": 0,
+        "generated": sample.generated,
+        "logprobs": sample.logprobs,
+    }
+    if parts := sample.routing_parts:
+        row["routing_stored_as"] = stored_as = _narrowest_type(parts)
+        # Bytes, because pyarrow never releases a memoryview that it is given.
+        row["routing"] = b"".join([np.asarray(part, _STORED_TYPES[stored_as]).data for part in parts])
+        row["routing_dtype"] = parts[0].dtype
+        row["routing_start"], row["routing_padding"] = parts[0].start, parts[-1].padding
+    row["checksum"] = _checksum(row)
+    return row
+
+
+def sample_of_row(foreign_row: Any, file_hints: Extra | None = None) -> Sample:
+    """Reads and checks a row from any table library. `file_hints` stand in for `extra_hints` in version 2."""
+    row, extra = _split(cells_of(foreign_row), file_hints or {})
     routing, size_error = _routing(row)
-    sample = make_sample(row["token_ids"], routing, generated=row["generated"], logprobs=row["logprobs"], extra=extra)
+    sample = Sample(row["token_ids"], routing, generated=row["generated"], logprobs=row["logprobs"], extra=extra)
     # Someone who edits a row on purpose drops its checksum.
     if row["checksum"] is not None:
         arrays = {name: getattr(sample, name) for name in ("token_ids", "generated", "logprobs")}
-        expected, got = _integer(row["checksum"], "checksum"), checksum(row | arrays)
+        expected, got = _integer(row["checksum"], "checksum"), _checksum(row | arrays)
         if got != expected:
             problem = "the row does not match its checksum: it was damaged or edited after it was saved"
             raise size_error or FormatError(problem, field="checksum", expected=expected, got=got)
     return sample
 
 
-def checksum(row: Row) -> int:
+def _narrowest_type(parts: Parts) -> str:
+    extremes = [0]
+    for part in parts:
+        extremes += _core.check_ids(rows_source(part), DEFAULTS)
+    if min(extremes) < 0:
+        return "int8" if max(extremes) <= 127 else "int16"
+    return "uint8" if max(extremes) <= 255 else "int16"
+
+
+def _checksum(row: Row) -> int:
     """Parquet's own checksums leave out page headers and the footer, and most readers do not verify them."""
-    crc = zlib.crc32(np.ascontiguousarray(row["token_ids"], "<i4").data)
+    crc = zlib.crc32(row["token_ids"].astype("<i4", copy=False))
     if row["routing"] is not None:
-        geometry = np.array([*row["routing_shape"], row["routing_start"], row["routing_padding"]], "<i8")
-        crc = zlib.crc32(row["routing"], zlib.crc32(geometry.data, crc))
+        geometry = struct.pack("<5q", *row["routing_shape"], row["routing_start"], row["routing_padding"])
+        crc = zlib.crc32(row["routing"], zlib.crc32(geometry, crc))
     if row["generated"] is not None:
         crc = zlib.crc32(row["generated"].tobytes(), crc)
     if (logprobs := row["logprobs"]) is not None:
         # Table libraries do not keep the bits of a NaN.
-        crc = zlib.crc32(np.where(np.isnan(logprobs), np.nan, logprobs).astype("<f4").data, crc)
+        crc = zlib.crc32(np.where(np.isnan(logprobs), np.nan, logprobs).astype("<f4", copy=False).data, crc)
     return crc
 
 
-def check_format_version(version: int) -> None:
-    if version not in COLUMNS:
-        advice = ": upgrade routed-experts" if version > FORMAT_VERSION else ""
-        raise FormatError(
-            f"expected format version {FORMAT_VERSION} or older, got {version}{advice}",
-            field="format_version",
-            expected=FORMAT_VERSION,
-            got=version,
-        )
-
-
-def _split(cells: Row) -> tuple[Row, dict[str, Any]]:
+def _split(cells: Row, hints: Extra) -> tuple[Row, Extra]:
     """Our columns, with None for those that the row lacks, and the user's values."""
     version = _integer(small_value(cells.get("format_version", FORMAT_VERSION)), "format_version")
     check_format_version(version)
-    if absent := [name for name in _REQUIRED if name not in cells]:
+    if absent := [name for name in REQUIRED_COLUMNS if name not in cells]:
         raise FormatError(f"expected a row that save() wrote, got one without {', '.join(absent)}", field=absent[0])
-    row: Row = dict.fromkeys(COLUMNS[FORMAT_VERSION])
-    row |= {name: (bulk_value if name in _LONG else small_value)(cells.get(name)) for name in COLUMNS[version]}
-
-    # A library that gives lists as arrays, as pandas does, gives nulls as NaN. So `save` notes which NaNs are values.
+    # A library that gives lists as arrays, as pandas does, gives nulls as NaN.
     nan_is_null = hasattr(cells["token_ids"], "ndim")
+    row: Row = dict.fromkeys(RESERVED_NAMES)
+    for name in COLUMNS[version]:
+        row[name] = (bulk_value if name in _PER_TOKEN_COLUMNS else small_value)(cells.pop(name, None))
+
     nan_keys = row["extra_nan_keys"] or []
     if not isinstance(nan_keys, list):
         raise _unexpected("extra_nan_keys", "a list", nan_keys)
-    extra = {}
-    for name, cell in cells.items():
-        if name in COLUMNS[version]:
-            continue
-        value = python_value(cell)
-        if value is not None and not (nan_is_null and is_nan(value)):
-            extra[name] = value
-        elif name in nan_keys:
-            extra[name] = math.nan
-    return row, extra
+    hints = hints | dict.fromkeys(map(str, nan_keys), "nan") | json_object(row["extra_hints"], "extra_hints")
+    return row, read_extra(cells, hints, json_object(row["extra_json"], "extra_json"), nan_is_null=nan_is_null)
 
 
 def _routing(row: Row) -> tuple[RoutedExperts | None, FormatError | None]:
-    """The routing, and, if its bytes were too few, the error to raise should the checksum not confirm it.
+    """The routing, and an error that stands unless the checksum matches.
 
-    numpy drops the zeros that end a byte string, such as a filler row. They are put back in `row`.
+    numpy drops the zeros that end a byte string, such as a filler row. So bytes that are too few are padded with zeros,
+    also in `row`, and the checksum decides whether that was right.
     """
     data, stored_as, dtype = row["routing"], row["routing_stored_as"], row["routing_dtype"]
     if data is None and stored_as is None:
         return None, None
     if not isinstance(data, (bytes, bytearray, memoryview)):
         raise _unexpected("routing", "bytes", data)
-    if not isinstance(stored_as, str) or stored_as not in STORED_TYPES:
+    if not isinstance(stored_as, str) or stored_as not in _STORED_TYPES:
         raise _unexpected("routing_stored_as", "uint8, int8 or int16", stored_as)
     if not isinstance(dtype, str):
         raise _unexpected("routing_dtype", "int16 or uint8", dtype)
 
     shape, size_error = _shape(row["routing_shape"]), None
-    expected, got = math.prod(shape) * STORED_TYPES[stored_as].itemsize, memoryview(data).nbytes
+    expected, got = math.prod(shape) * _STORED_TYPES[stored_as].itemsize, memoryview(data).nbytes
     if got != expected:
         problem = f"routing: expected {expected} bytes for {stored_as} {shape}, got {got}"
         size_error = FormatError(problem, field="routing", expected=expected, got=got)
@@ -126,10 +134,11 @@ def _routing(row: Row) -> tuple[RoutedExperts | None, FormatError | None]:
             raise size_error
         data = row["routing"] = data.ljust(expected, b"\0")
     try:
-        ids = np.frombuffer(data, STORED_TYPES[stored_as]).reshape(shape)
+        ids = np.frombuffer(data, _STORED_TYPES[stored_as]).reshape(shape)
     except ValueError:  # no rows, and other dimensions that overflow
         raise FormatError(f"routing_shape: {shape} is too large", field="routing_shape") from None
     start, padding = (_integer(row[name], name) for name in ("routing_start", "routing_padding"))
+    row |= {"routing_shape": shape, "routing_start": start, "routing_padding": padding}  # as integers, for the checksum
     return RoutedExperts.from_numpy(ids, dtype=dtype, start=start, padding=padding), size_error
 
 

@@ -82,16 +82,16 @@ class Sample:
         if extra is not None:
             vars(self)["extra"] = _read_extra(extra)
 
-    @classmethod
-    def from_row(cls, row: Any) -> Self:
+    @staticmethod
+    def from_row(row: Any) -> Sample:
         """The sample in one row of a file that `save` wrote, as another library read it.
 
         Args:
-            row: A row as pyarrow, pandas, polars, `datasets` or Ray Data give it.
+            row: A row as pyarrow, pandas, polars, DuckDB, `datasets` or Ray Data give it.
 
         Returns:
-            The saved sample, which shares no memory with the row. Its `extra` has each column that is not ours, unless
-            it is null there or is pandas' index.
+            The saved sample, which shares no memory with the row. Its `extra` is as `load` gives it, with any column
+            that another program added.
 
         Raises:
             FormatError: A column is absent or malformed, the row is of a newer format version, or it does not match
@@ -107,7 +107,7 @@ class Sample:
         """
         from .._parquet.row import sample_of_row  # here, because that module builds on this one
 
-        return sample_of_row(cls, row)
+        return sample_of_row(row)
 
     @property
     def routing(self) -> RoutedExperts | None:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: run.sh WHEEL [all]. Reads the wheel's Parquet files with polars and Hugging Face's `datasets`, offline.
+# Usage: run.sh WHEEL [all]. Reads the wheel's Parquet files with polars, DuckDB and Hugging Face's `datasets`, offline.
 # "all" adds the tests of files on the oldest pyarrow and numpy that the package allows.
 set -euo pipefail
 wheel=$(realpath "${1:?usage: run.sh WHEEL [all]}")
@@ -16,7 +16,8 @@ with_packages() {
     "$python" -m uv pip install --quiet --python "$python" --target "$PYTHONPATH" "${@:2}"
 }
 
-with_packages files-newest --constraint "$TORCH_PINS" datasets==5.2.0 pandas==3.1.2 polars==2.2.0 pyarrow==27.0.0
+with_packages files-newest --constraint "$TORCH_PINS" \
+    datasets==5.2.0 duckdb==2.0.1 pandas==3.1.2 polars==2.2.0 pyarrow==27.0.0
 HF_DATASETS_OFFLINE=1 HF_UPDATE_DOWNLOAD_COUNTS=0 HF_HOME=$scratch \
     "$python" -m pytest -q --noconftest -o "pythonpath=tests tests/parquet" tests/integration/parquet
 

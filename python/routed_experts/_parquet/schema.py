@@ -1,14 +1,30 @@
-"""pyarrow, which is optional, and the schema of our files in its terms."""
+"""Our columns in each version of the format, and pyarrow, which is optional."""
 
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from .row import FORMAT_VERSION
+from .._values.errors import FormatError
 
+FORMAT_VERSION = 3
 VERSION_KEY = b"routed_experts.format_version"
-# Set on a column of lists whose values were numpy arrays, which `load` then gives back.
-ARRAY_KEY = b"routed_experts.from_numpy"
+REQUIRED_COLUMNS = (
+    "format_version",
+    "token_ids",
+    "routing",
+    "routing_stored_as",
+    "routing_shape",
+    "routing_dtype",
+    "routing_start",
+    "routing_padding",
+)
+# Any other column is the user's. So in version 1, one that is named "logprobs" is too.
+COLUMNS = {
+    1: (*REQUIRED_COLUMNS, "checksum"),
+    2: (*REQUIRED_COLUMNS, "generated", "logprobs", "extra_nan_keys", "checksum"),
+    3: (*REQUIRED_COLUMNS, "generated", "logprobs", "extra_json", "extra_hints", "checksum"),
+}
+RESERVED_NAMES = frozenset().union(*COLUMNS.values())
 
 
 def import_pyarrow() -> tuple[Any, Any]:
@@ -24,7 +40,7 @@ def import_pyarrow() -> tuple[Any, Any]:
     return modules
 
 
-def schema(pa: Any, extra_fields: list[Any]) -> Any:
+def arrow_schema(pa: Any, extra_fields: list[Any]) -> Any:
     ours = {
         "format_version": pa.int32(),
         "token_ids": pa.list_(pa.int32()),
@@ -36,13 +52,19 @@ def schema(pa: Any, extra_fields: list[Any]) -> Any:
         "routing_padding": pa.int64(),
         "generated": pa.list_(pa.bool_()),
         "logprobs": pa.list_(pa.float32()),
-        "extra_nan_keys": pa.list_(pa.string()),
+        "extra_json": pa.string(),
+        "extra_hints": pa.string(),
         "checksum": pa.int64(),
     }
     return pa.schema([*ours.items(), *extra_fields], metadata={VERSION_KEY: str(FORMAT_VERSION)})
 
 
-def array_dtype(pa: Any, field: Any) -> Any:
-    """The dtype of the numpy arrays that a column was saved from, or None if it holds other values."""
-    is_marked = ARRAY_KEY in (field.metadata or {}) and pa.types.is_list(field.type)
-    return field.type.value_type.to_pandas_dtype() if is_marked else None
+def check_format_version(version: int) -> None:
+    if version not in COLUMNS:
+        advice = ": upgrade routed-experts" if version > FORMAT_VERSION else ""
+        raise FormatError(
+            f"expected format version {FORMAT_VERSION} or older, got {version}{advice}",
+            field="format_version",
+            expected=FORMAT_VERSION,
+            got=version,
+        )
