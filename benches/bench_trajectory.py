@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from routed_experts import RoutedExperts, Trajectory
+from routed_experts import RoutedExperts, Sample, Trajectory
 
 
 def turns(count, rows):
@@ -32,11 +32,45 @@ def test_kept_chain_of_2000_forks(race, report):
         nbytes=sum(turn.nbytes for turn in routings),
         rounds=5,
     )
-    for count in (200, 2_000):
+    report_growth(report, "forks", lambda count: kept_chain(routings[:count]), 200)
+
+
+def report_growth(report, what, build, count):
+    """The routing lies outside what tracemalloc sees, so this is the bookkeeping alone."""
+    sizes = []
+    for each in (count, 10 * count):
         tracemalloc.start()
-        kept_chain(routings[:count])
-        report(f"{count} forks: peak {tracemalloc.get_traced_memory()[1] / 1e6:.2f} MB of Python and numpy memory")
+        _kept = build(each)
+        sizes.append(tracemalloc.get_traced_memory()[0] / 1e6)
         tracemalloc.stop()
+    report(f"{count} {what} hold {sizes[0]:.2f} MB, and 10 times as many {sizes[1]:.2f} = {sizes[1] / sizes[0]:.1f}x")
+
+
+def episode(count, dropped):
+    """Each turn adds 200 tokens and samples 100. Its prompt leaves out the last `dropped` of the turn before."""
+    trajectory, tokens = Trajectory(), np.zeros(0, np.int32)
+    for index in range(count):
+        tokens = np.r_[tokens[: len(tokens) - dropped], np.full(200, index, np.int32)]
+        start, generated = trajectory.next_start(tokens[:-100]), np.arange(len(tokens)) >= len(tokens) - 100
+        routing = RoutedExperts.from_numpy(np.broadcast_to(np.arange(8), (len(tokens) - 1 - start, 2, 8)), start=start)
+        turn = Sample(tokens, routing, generated=generated, logprobs=np.where(generated, -1, 0))
+        assert turn.logprobs[-1] == -1  # reading them must not make the trajectory hold the whole array
+        trajectory.add(turn)
+    return trajectory
+
+
+@pytest.mark.parametrize("history", ["kept", "rewritten"])
+def test_memory_of_an_episode(report, history):
+    report_growth(report, "turns", partial(episode, dropped=50 * (history == "rewritten")), 64)
+
+
+def test_sample_of_400_turns(race):
+    race(
+        episode(400, dropped=0).sample,
+        {"100 turns": episode(100, dropped=0).sample},
+        is_right=lambda sample: 2 * sample.generated.sum() == len(sample),
+        nbytes=400 * 200 * 9,
+    )
 
 
 @pytest.mark.parametrize("rows", [10, 40])

@@ -1,4 +1,4 @@
-"""Gives a turn's routing its position, and checks it against the turn's token count."""
+"""Reads the arguments of `Trajectory.add`: the token ids, and routing at a position that fits them."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def _check_is_whole(rows: RoutedExperts, tokens: int) -> None:
 
 
 def _check_ends_within(rows: RoutedExperts, tokens: int) -> None:
-    # Routing without filler may have been cut short, but filler marks the last token.
+    # Routing without filler may end before the tokens do. But filler belongs to the last token, so it must be there.
     end = end_of(rows)
     if tokens < end - rows.padding or (rows.padding and tokens > end):
         raise AlignmentError(

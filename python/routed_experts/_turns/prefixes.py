@@ -27,7 +27,7 @@ def share_prefixes(samples: Iterable[Sample]) -> list[Sample]:
 
     Returns:
         Equal samples in the same order, with the same `generated`, `logprobs` and `extra`. They stay shared in slices
-        and within one pickle, and let go of all memory that they do not need. Drop the originals to free it.
+        and within one pickle. Delete the original samples afterwards, to free their copies of the shared rows.
 
     Example:
         >>> a, b = Sample([5, 6, 7], [[[1, 2]], [[3, 4]]]), Sample([5, 8, 9], [[[1, 2]], [[5, 6]]])
@@ -43,17 +43,17 @@ def share_prefixes(samples: Iterable[Sample]) -> list[Sample]:
         if member.old_parts:
             first = member.old_parts[0]
             alike[first.shape[1:], first.dtype, first.start, member.tokens[: first.start].tobytes()].append(member)
-    # Each entry is a position, and samples that agree in everything before it and have their new parts up to there.
+    # Each entry is a position and a set of samples that agree before it, and already have their new parts up to it.
     pending = [(group[0].old_parts[0].start, group) for group in alike.values()]
     while pending:
         position, group = pending.pop()
         for branch in _branches(group, position):
-            pending += _follow_longest(branch, position).items()
+            pending += _share_longest(branch, position).items()
     return [member.finish() for member in members]
 
 
 class _Member:
-    """A sample while its new parts are gathered."""
+    """A sample whose routing is being cut into new parts."""
 
     def __init__(self, sample: Sample, index: int) -> None:
         if not isinstance(sample, Sample):
@@ -66,7 +66,7 @@ class _Member:
             self._starts, self._data = [part.start for part in self.old_parts], [part.data for part in self.old_parts]
 
     def read(self, start: int, end: int) -> memoryview | bytes:
-        """The ids for these positions. They are copied only if they lie in several parts."""
+        """The expert ids for these positions. They are copied only if they lie in several parts."""
         views, index = [], bisect_right(self._starts, start) - 1
         while index < len(self._starts) and (first := self._starts[index]) < end:
             views.append(self._data[index][max(0, start - first) * self.row_bytes : (end - first) * self.row_bytes])
@@ -82,7 +82,7 @@ class _Member:
         return wrap((bytes(self.read(start, end)), shape, old.dtype, start, padding))
 
     def finish(self) -> Sample:
-        """Adds the rows that no other sample has."""
+        """The new sample: its shared parts, and then the rows that no other sample has."""
         sample = self.sample
         if self.old_parts:
             start = end_of(self.new_parts[-1]) if self.new_parts else self._starts[0]
@@ -100,8 +100,8 @@ def _branches(group: list[_Member], position: int) -> list[list[_Member]]:
     return [branch for branch in branches.values() if len(branch) > 1]
 
 
-def _follow_longest(branch: list[_Member], start: int) -> dict[int, list[_Member]]:
-    """Gives each sample the longest one's rows from `start`, as far as the two agree. Says who stops where."""
+def _share_longest(branch: list[_Member], start: int) -> dict[int, list[_Member]]:
+    """Gives each sample the longest one's rows from `start` on, as far as they agree. Returns them by where that is."""
     leader = max(branch, key=lambda member: member.real_end)
     ends = _agreement(leader, [member for member in branch if member is not leader], start)
     stops = defaultdict(list)

@@ -140,7 +140,7 @@ class Trajectory:
 
         Args:
             routing: A `Sample`, a `RoutedExperts`, or anything that `decode` takes. None is ignored. A `Sample`
-                without routing adds all but rows.
+                without routing still adds its tokens and values.
             token_ids: The whole sequence, prompt and completion. A `Sample` brings its own. Without them, the rows
                 go to the latest turn's branch.
             start: The position of row 0, for a payload that does not state it. Without either, the rows are taken
@@ -178,7 +178,7 @@ class Trajectory:
         if self._uncut is not None:
             branches = [self._uncut.cut(max(len(self), *shared_lengths([self._uncut], ids)))]
         lengths = shared_lengths(branches, ids)
-        # Of equals, the oldest: a turn that is added a second time then meets its first copy, and is trained once.
+        # A tie goes to the oldest branch. A turn that is added twice then meets its first copy, and is trained once.
         index = lengths.index(shared := max(lengths))
         if shared < min(branches[index].end, len(ids)):
             branches.append(branches[index].cut(shared))
@@ -187,7 +187,7 @@ class Trajectory:
         branch, trained_from[index] = turn.overlay_values(branches[index], trained_from[index])
         branches[index], changed = turn.laid_over(branch)
         for number, (other, shared) in enumerate(zip(branches, lengths, strict=False)):
-            if shared == len(ids) and number != index:  # the whole turn lies before the two part
+            if shared == len(ids) and number != index:  # this branch holds the whole turn too
                 branches[number], _ = turn.laid_over(turn.overlay_values(other, 0)[0])
             elif other.rows_end < min(shared, branches[index].rows_end):  # an aborted turn left it short of rows
                 branches[number] = other.with_rows(branches[index].cut(shared).rows_from(other.rows_end))
@@ -262,7 +262,7 @@ class Trajectory:
         ids, marks, logprobs = branch.arrays()
         if UNKNOWN not in marks[trained_from:]:
             marks[:trained_from], logprobs[:trained_from] = GIVEN, 0
-        # The logprobs are None, and not all NaN, if none is known.
+        # If no generated token has a known logprob, the sample gets None and not an array of NaN.
         is_unknown = np.isnan(logprobs)
         has_logprobs = not is_unknown.any() or (~is_unknown & ((marks == SAMPLED) | (logprobs != 0))).any()
         extra = {name: value for turn in branch.split()[1] if turn.extra for name, value in turn.extra.items()}

@@ -1,8 +1,10 @@
 """A sample's routing as consecutive parts, so that samples can hold the rows that they have in common once.
 
-Parts have the same layers, top_k and dtype, and only the last may have filler. pickle writes an object once however
-often it meets it, but knows nothing of views. So rows that are `shareable` keep track of the views that `between` cuts
-from them, and `for_pickle` splits them wherever such a view ends, into pieces that every holder has in common.
+The parts have the same layers, top_k and dtype, and only the last may have filler.
+
+pickle writes an object once, however many samples hold it. But it writes each view of that object in full. So a
+`shareable` part keeps track of the views that `between` cuts from it, and `for_pickle` splits the part wherever one of
+them ends. The part and its views are then pickled as the very same pieces.
 """
 
 from __future__ import annotations
@@ -55,7 +57,7 @@ def is_worth_a_view(part: int, whole: int) -> bool:
 
 
 def fills_its_memory(rows: RoutedExperts) -> bool:
-    """Whether holding `rows` keeps little else alive, in memory that is ours or cannot change."""
+    """Whether `rows` can be kept without a copy: nobody can change their memory, and it holds little else."""
     owner = rows.data.obj
     return isinstance(owner, (_core.OwnedBytes, bytes)) and is_worth_a_view(rows.nbytes, memoryview(owner).nbytes)
 
