@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from routed_experts import Sample, save
 from routed_experts._cli import failure
 from routed_experts._values import errors
 from wire import GRANITE, REPLIES, body, chat, expected, one_layer, rows, saved, vllm
@@ -120,6 +121,37 @@ def test_inspect_reports_problems_and_goes_on_after_a_bad_line(run):
     entries = json.loads(out)
     assert (status, [entry["ok"] for entry in entries]) == (2, [False, False, True, True])
     assert (entries[0]["coverage"], entries[3]["choice"], np.sum(entries[3]["expert_load"])) == (0.5, 1, 53 * 24 * 8)
+
+
+def report_of(run, *routings, flags=()):
+    save("in", [Sample(range(41), ids) for ids in routings])
+    status, out, _ = run("inspect", "in", *flags)
+    return status, out.partition("\n\nExpert load")[0].splitlines()
+
+
+def test_a_file_of_healthy_samples_is_one_line(run):
+    assert report_of(run, *[rows(40, GRANITE)] * 30) == (
+        0,
+        ["in: 30 samples, 1,200 rows, coverage 100.0%, no problems (assuming 32 experts; --config checks that)"],
+    )
+    assert run("inspect", "in", "--reply", 3)[1].startswith("in[3]: parquet form")
+    assert len(json.loads(run("inspect", "in", "--json")[1])) == 30
+
+
+def test_only_what_is_wrong_in_a_file_gets_lines_of_its_own(run):
+    healthy, half = rows(40, GRANITE), rows(40, GRANITE)
+    half[:20] = 0
+    status, lines = report_of(run, healthy, half, None, healthy, healthy, flags=["--layout", "24,8,32"])
+    assert (status, lines[0].split()[0], lines[2]) == (2, "in[1]:", "  - uncaptured: tokens 0 to 19, every MoE layer")
+    assert lines[3:] == ["in: 5 samples, 160 rows, coverage 87.5%, 1 with problems, 1 unreadable or without routing"]
+
+
+def test_layers_of_zeros_in_every_sample_are_listed_once(run):
+    ids = rows(40, GRANITE)
+    ids[:, 1::2] = 0
+    _, lines = report_of(run, ids, ids, ids)
+    assert lines[1].startswith("  12 of 24 layers are all zero")
+    assert lines[2:] == ["in: 3 samples, 120 rows, 3 with layers that are all zero"]
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

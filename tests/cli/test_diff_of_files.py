@@ -88,3 +88,52 @@ def test_unknown_tokens_are_said_to_be_assumed(run):
     assert "assumed to be the same" in run("diff", "in", "b.npy", given=body(chat(6, 4, vllm(IDS))))[1]
     write("a", list(range(10)), with_prompt=False)
     assert "first 6 tokens are assumed" in run("diff", "a", "a")[1]
+
+
+def save_samples(name, *routings, tokens=range(10)):
+    save(name, [Sample(tokens, ids) for ids in routings])
+
+
+def test_two_files_are_compared_sample_by_sample_and_the_worst_is_named(run):
+    changed = [IDS, changed_at(8), None, changed_at(2, 5, 7), IDS]
+    save_samples("a", IDS, IDS, None, IDS, IDS)
+    save_samples("b", *changed)
+    assert run("diff", "a", "a") == (0, "4 samples compared, 0 changed\n36 tokens compared, 0 changed (0.0%)\n", "")
+    status, out, err = run("diff", "a", "b")
+    assert (status, err, out.splitlines()[0]) == (1, "", "4 samples compared, 2 changed")
+    assert [line.split(":")[0] for line in out.splitlines()[-2:]] == ["  sample 3", "  sample 1"]
+
+    found = json.loads(run("diff", "a", "b", "--json")[1])
+    pairs = [pair for ids in changed if ids is not None for pair in zip(IDS[:, 0], ids[:, 0], strict=True)]
+    assert found["overlap"] == pytest.approx(np.mean([len({*a} & {*b}) / len(a) for a, b in pairs]))
+    assert (found["compared"], found["per_layer"], found["router_rate"]) == (36, [4], pytest.approx(4 / 36))
+    assert found["worst"][0] == {"sample": 3, **json.loads(run("diff", "a", "b", "--json", "--reply", 3)[1])}
+
+
+def test_only_the_five_worst_are_listed(run):
+    save_samples("a", *[IDS] * 8)
+    save_samples("b", *(changed_at(*range(count)) for count in (3, 8, 1, 6, 7, 2, 5, 4)))
+    assert [pair["sample"] for pair in json.loads(run("diff", "a", "b", "--json")[1])["worst"]] == [1, 4, 3, 6, 7]
+
+
+def test_files_that_do_not_pair_up_say_so(run):
+    save_samples("a", IDS, IDS, IDS)
+    save_samples("b", IDS, IDS)
+    status, out, err = run("diff", "a", "b")
+    assert (status, out.startswith("2 samples"), "b ends after 2 samples, but a goes on" in err) == (2, True, True)
+    save_samples("b", IDS, None, changed_at(1))
+    status, out, err = run("diff", "a", "b")
+    assert (status, "sample 2:" in out, "b[1]: the sample was saved without routing" in err) == (2, True, True)
+    save_samples("b", IDS, IDS, IDS, tokens=other_at(4))
+    assert "the tokens differ in 3 samples" in run("diff", "a", "b")[1]
+    save_samples("b", IDS, IDS, IDS, tokens=other_at(0))
+    assert (run("diff", "a", "b")[:2], "no pair" in run("diff", "a", "b")[2]) == ((2, ""), True)
+    save_samples("b", IDS)
+    assert "--reply N" in run("diff", "a", "b")[2]
+
+
+def test_files_of_arrays_are_paired_too(run):
+    np.save("a.npy", [IDS, IDS])
+    save_samples("b", IDS, changed_at(0))
+    status, out, _ = run("diff", "a.npy", "b")
+    assert (status, "assumed to be the same in 2 samples" in out, "  sample 1:" in out) == (1, True, True)

@@ -253,6 +253,7 @@ def test_a_cut_keeps_what_came_before_it(run, kind):
     status, out, err = run("decode", "in", given=whole[:-1000])
     assert (status, out.count("[31, 24, 8]"), err.count("\n"), "cut off" in err) == (2, 1, 1, True)
     assert "cut off" in run("decode", "in", "-o", "out.npy")[2]
+    assert "in: 2 samples, 30 rows, coverage 100.0%, 1 unreadable" in run("inspect", "in")[1]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""What `inspect` finds out about one choice."""
+"""What `inspect` finds out about one choice, and about a whole file."""
 
-from dataclasses import asdict, dataclass, replace
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ class Findings:
 
     @property
     def could_be_wrapped(self) -> bool:
-        """Whether the ids all fit a byte, although the model's do not."""
+        """Whether the model has more experts than a byte can number, and yet every id fits one."""
         return bool(np.asarray(self.decoded.routing).max(initial=0) < _BYTE_VALUES < self.layout.num_experts)
 
     def as_json(self) -> dict[str, Any]:
@@ -47,6 +48,13 @@ class Findings:
             "expert_load": self.load.tolist(),
         }
 
+    @property
+    def suspect_layers(self) -> tuple[int, ...]:
+        """Without a config, the layers of zeros, unless they look like the few dense layers that begin some models."""
+        zero = self.layout.dense_layers if self.is_layout_inferred else ()
+        is_usual = len(zero) <= _USUAL_DENSE_LAYERS and 2 * len(zero) < self.layout.layers
+        return () if is_usual and zero == tuple(range(len(zero))) else zero
+
     def as_lines(self) -> list[str]:
         lines = [self.decoded.summary(), f"  {self._verdict()}"]
         lines += [f"  - {problem}" for problem in self.report.first_problems(_PROBLEMS_SHOWN)]
@@ -55,22 +63,56 @@ class Findings:
         return lines
 
     def _verdict(self) -> str:
-        layers, dense = self.layout.layers, list(self.layout.dense_layers)
-        if not self.is_layout_inferred:
-            return str(self.report)
-        experts = f"assuming {self.layout.num_experts} experts"
-        if not dense:
-            return f"{self.report} ({experts}; --config checks that)"
-        if dense[-1] == len(dense) - 1 and len(dense) <= _USUAL_DENSE_LAYERS and 2 * len(dense) < layers:
-            return f"{self.report} ({experts} and dense layers {dense}; --config checks that)"
-        others = f" The others have {counted(self.report.problem_count, 'problem')}." * (not self.report.ok)
+        if not (zero := self.suspect_layers):
+            return f"{self.report}{_assumptions(self.layout) if self.is_layout_inferred else ''}"
+        others = "" if self.report.ok else f" The others have {counted(self.report.problem_count, 'problem')}."
         return (
-            f"{len(dense)} of {layers} layers are all zero: {dense}. Unless they are dense, they were not captured; "
-            f"--config checks that.{others}"
+            f"{len(zero)} of {self.layout.layers} layers are all zero: {list(zero)}. Unless they are dense, they were "
+            f"not captured; --config checks that.{others}"
         )
 
 
-def lenient(layout: MoeLayout | None) -> MoeLayout | None:
+@dataclass
+class Summary:
+    """One line for a file of many samples, in place of two for each."""
+
+    samples: int = 0
+    rows: int = 0
+    covered_rows: float = 0
+    faults: Counter[str] = field(default_factory=Counter)
+    suspect_layers: set[tuple[int, ...]] = field(default_factory=set)
+    widest_inferred: MoeLayout | None = None
+
+    def add(self, result: Findings | str) -> bool:
+        """Returns whether the sample needs lines of its own: it has problems, or is the first with these zeros."""
+        self.samples += 1
+        if isinstance(result, str):
+            self.faults["unreadable or without routing"] += 1
+            return True
+        rows = len(result.decoded.routing) - result.decoded.routing.padding
+        self.rows, self.covered_rows = self.rows + rows, self.covered_rows + rows * result.report.coverage
+        zero, is_new = result.suspect_layers, result.suspect_layers not in self.suspect_layers
+        self.suspect_layers.add(zero)
+        self.faults.update({"with problems": not result.report.ok, "with layers that are all zero": bool(zero)})
+        if result.is_layout_inferred and not zero:
+            layouts = result.layout, self.widest_inferred or result.layout
+            self.widest_inferred = max(layouts, key=lambda layout: layout.num_experts)
+        return not result.report.ok or (bool(zero) and is_new)
+
+    def __str__(self) -> str:
+        parts = [counted(self.samples, "sample"), counted(self.rows, "row")]
+        if self.rows and not any(self.suspect_layers):
+            parts.append(f"coverage {self.covered_rows / self.rows:.1%}")
+        parts += [f"{count:,} {fault}" for fault, count in self.faults.items() if count] or ["no problems"]
+        return ", ".join(parts) + (_assumptions(self.widest_inferred) if self.widest_inferred else "")
+
+
+def _assumptions(inferred: MoeLayout) -> str:
+    dense = f" and dense layers {list(inferred.dense_layers)}" if inferred.dense_layers else ""
+    return f" (assuming {inferred.num_experts} experts{dense}; --config checks that)"
+
+
+def with_any_expert(layout: MoeLayout | None) -> MoeLayout | None:
     """The layout to decode with. It lets an id that is out of range through, to be listed with the other problems."""
     return layout and replace(layout, num_experts=_ANY_EXPERT)
 

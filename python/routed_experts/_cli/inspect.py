@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from routed_experts import MoeLayout
 
 from .failure import FAILED, FAILURES, FOUND_PROBLEMS, complain, describe
-from .findings import Findings, examine, lenient
+from .findings import Findings, Summary, examine, with_any_expert
 from .heatmap import TotalLoad, draw_in_terminal
-from .inputs.files import read_items
+from .inputs.files import label_of
 from .inputs.item import Item
 from .layout import layout_of
-from .output import refuse_if_input, reports_beside, writing
+from .output import printing_aside_from, refuse_if_input, writing
 from .plot import require_matplotlib, write_plot
 from .progress import Progress
-from .reading import Opened, selected
+from .reading import OpenedItem, selected
 from .terminal import say
 
 
@@ -38,7 +38,7 @@ def run(args: Namespace) -> int:
         require_matplotlib()
         refuse_if_input(args.plot, args.files, args.config)
     total = TotalLoad()
-    with reports_beside(args.plot):
+    with printing_aside_from(args.plot):
         status = _report_each(args, layout, total)
     # The plot comes first, so that a reader such as `head` cannot end the command before it is written.
     if args.plot and total.by_model():
@@ -46,7 +46,7 @@ def run(args: Namespace) -> int:
             write_plot(total.by_model(), file, args.plot.suffix)
     elif args.plot and status != FAILED:
         complain(f"{args.plot} was not written: there is no routing to draw")
-    with reports_beside(args.plot):
+    with printing_aside_from(args.plot):
         for load in [] if args.json else total.by_model():
             print(f"\n{draw_in_terminal(load)}")
     return status
@@ -56,35 +56,42 @@ def _report_each(args: Namespace, layout: MoeLayout | None, total: TotalLoad) ->
     """Prints each outcome as it comes, so that nothing grows with the input. Every file has at least one."""
     status, separator = 0, "["
     with Progress(args.files) as progress:
-        for outcome in _inspect_files(args, layout, progress):
-            progress.hide()
-            result = outcome.result
-            if isinstance(result, str):
-                status = FAILED
-                complain(result)
-            else:
-                status = max(status, 0 if result.report.ok else FOUND_PROBLEMS)
-                total.add(result.load, result.layout.top_k)
-                for line in [] if args.json else result.as_lines():
-                    say(line)
-            if args.json:
-                print(separator, outcome.as_json(), sep="", end="", flush=True)
-                separator = ", "
-            progress.show()
+        for name in args.files:
+            summary = Summary()
+            for outcome in _inspect_file(name, args, layout, progress):
+                progress.hide()
+                result = outcome.result
+                # The only item of a file has the file's own label. So does an error that ends the file early.
+                is_one_of_many = summary.samples or (args.reply is None and outcome.label != label_of(name))
+                is_shown = summary.add(result) if is_one_of_many else True
+                if isinstance(result, str):
+                    status = FAILED
+                    complain(result)
+                else:
+                    status = max(status, 0 if result.report.ok else FOUND_PROBLEMS)
+                    total.add(result.load, result.layout.top_k)
+                    for line in result.as_lines() if is_shown and not args.json else []:
+                        say(line)
+                if args.json:
+                    print(separator, outcome.as_json(), sep="", end="", flush=True)
+                    separator = ", "
+                progress.show()
+            if summary.samples and not args.json:
+                progress.hide()
+                say(f"{label_of(name)}: {summary}")
     if args.json:
         print("]")
     return status
 
 
-def _inspect_files(args: Namespace, layout: MoeLayout | None, progress: Progress) -> Iterator[_Outcome]:
-    for name in args.files:
-        for item in selected(read_items(name, progress.advance), args.reply, name):
-            yield from _inspect_item(item, args, layout)
+def _inspect_file(name: str, args: Namespace, layout: MoeLayout | None, progress: Progress) -> Iterator[_Outcome]:
+    for item in selected(name, args.reply, progress.advance):
+        yield from _inspect_item(item, args, layout)
 
 
 def _inspect_item(item: Item, args: Namespace, layout: MoeLayout | None) -> Iterator[_Outcome]:
     try:
-        opened = Opened(item, lenient(layout))
+        opened = OpenedItem(item, with_any_expert(layout))
     except FAILURES as error:
         yield _Outcome(item.label, None, describe(error, item.label))
         return
@@ -94,8 +101,8 @@ def _inspect_item(item: Item, args: Namespace, layout: MoeLayout | None) -> Iter
         result: Findings | str
         try:
             result = examine(opened.decode(label, choice, args), layout)
-            if layout is not None and result.could_be_wrapped:  # only the true layout can tell
-                Opened(item, layout).decode(label, choice, args)
+            if layout is not None and result.could_be_wrapped:  # decoding with the true layout checks that
+                OpenedItem(item, layout).decode(label, choice, args)
         except FAILURES as error:
             result = describe(error, label)
         yield _Outcome(item.label, choice, result)

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         return FAILED
     except FAILURES as error:
-        # Errors about other files carry their names.
+        # An error about any other file carries that file's name.
         is_unnamed = isinstance(error, OSError) and error.filename is None
         complain(describe(error, "standard output" if is_unnamed else None))
         return FAILED
@@ -59,7 +59,7 @@ def _require_standard_output() -> None:
 
 
 def _flush_or_discard(stream: TextIO | None) -> None:
-    """Python would try again as it exits, print a second error, and change the exit code."""
+    """If output is left unwritten, Python tries again as it exits, prints a second error and changes the exit code."""
     if stream is None:
         return
     try:
@@ -87,7 +87,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_reply_options(command, default_choice=None)
     command.set_defaults(run=inspect.run)
 
-    command = commands.add_parser("diff", help="compare two replies by position; exit 1 if they differ")
+    command = commands.add_parser(
+        "diff", help="compare two replies, or two files sample by sample; exit 1 if they differ"
+    )
     command.add_argument("a", metavar="A", help=_FILE_HELP)
     command.add_argument("b", metavar="B")
     command.add_argument("--json", action="store_true", help="print one JSON object, for scripts")

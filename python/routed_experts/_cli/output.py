@@ -16,12 +16,12 @@ def refuse_if_input(path: Path, names: Iterable[str], config: Path | None) -> No
     inputs: list[Any] = [sys.stdin if name == "-" else Path(name) for name in names]
     if config is not None:
         inputs += [config, config / "config.json"]
-    # One terminal or socket may well be both.
+    # Only a regular file can be overwritten. A terminal or a socket may well be both input and output.
     if path.is_file() and any(_is_same_file(path, other) for other in inputs):
         raise RoutingError(f"{path} is also an input: choose another output")
 
 
-def reports_beside(path: Path | None) -> AbstractContextManager[object]:
+def printing_aside_from(path: Path | None) -> AbstractContextManager[object]:
     """If `path` is standard output, what is printed goes to standard error."""
     is_taken = path is not None and _is_same_file(path, sys.stdout)
     return redirect_stdout((sys.stderr or io.StringIO()) if is_taken else sys.stdout)
@@ -29,7 +29,7 @@ def reports_beside(path: Path | None) -> AbstractContextManager[object]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """An error names the file, also one in the middle of a write."""
+    """A file that replaces `path` once it is complete. Every error names `path`, also one in the middle of a write."""
     try:
         with open_destination(path) as destination:
             with (draft := destination.scratch / "output").open("wb") as file:

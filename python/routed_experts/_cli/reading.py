@@ -1,9 +1,10 @@
-"""Decodes the items of a file as the flags that all commands share ask."""
+"""Decodes the items of a file, following the flags that all commands share."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ class Decoded:
         )
 
 
-class Opened:
+class OpenedItem:
     """An item, ready to be asked for each of its choices. Routing that was stored without a reply is choice 0."""
 
     def __init__(self, item: Item, layout: MoeLayout | None) -> None:
@@ -65,8 +66,9 @@ class Opened:
         return Decoded(label, form, stored_routing(content, args, self._layout), tokens)
 
 
-def selected(items: Iterable[Item], wanted: int | None, name: str) -> Iterator[Item]:
-    """The item that --reply asks for, or all of them."""
+def selected(name: str, wanted: int | None, on_bytes: Callable[[int], None] = lambda _: None) -> Iterator[Item]:
+    """The item of a file that --reply asks for, or all of them."""
+    items = read_items(name, on_bytes)
     if wanted is None:
         yield from items
         return
@@ -78,24 +80,25 @@ def selected(items: Iterable[Item], wanted: int | None, name: str) -> Iterator[I
         yield item
     else:
         is_list = isinstance(item.content, str) and item.content.startswith("[")
-        hint = ". A list from SGLang's /generate is one reply: use --choice" * is_list
+        hint = ". A list from SGLang's /generate is one reply: use --choice" if is_list else ""
         yield Item(name, RoutingError(f"--reply must be from 0 to {index} for this file, got {wanted}{hint}"))
 
 
 def decode_item(item: Item, args: Namespace, layout: MoeLayout | None) -> Decoded:
     try:
-        return Opened(item, layout).decode(item.label, args.choice, args)
+        return OpenedItem(item, layout).decode(item.label, args.choice, args)
     except FAILURES as error:
         raise RoutingError(describe(error, item.label)) from None
 
 
-def decode_only(name: str, args: Namespace, layout: MoeLayout | None) -> Decoded:
-    items = selected(read_items(name), args.reply, name)
-    only = decode_item(next(items), args, layout)
-    if (other := next(items, None)) is None:
+def decode_only(items: Iterable[Item], name: str, args: Namespace, layout: MoeLayout | None) -> Decoded:
+    """For a command that needs the file to hold exactly one item."""
+    first, *others = islice(items, 2)
+    only = decode_item(first, args, layout)
+    if not others:
         return only
-    if isinstance(other.content, BaseException):
-        raise RoutingError(describe(other.content, other.label))
+    if isinstance(others[0].content, BaseException):
+        raise RoutingError(describe(others[0].content, others[0].label))
     raise RoutingError(f"{name} holds several replies: pick one with --reply N, counting from 0")
 
 

@@ -35,8 +35,8 @@ def stored_routing(content: Sample | Dump | NDArray[Any], args: Namespace, layou
 
 
 def _array_routing(ids: NDArray[Any], args: Namespace) -> RoutedExperts:
-    """An array has lost its start and the mark on its filler row, so they come from the flags and from its zeros."""
-    # Bytes stay bytes, so that ids that were wrapped to fit them are still refused.
+    """An array does not say where it starts or whether its last row is filler. The flags and its zeros tell."""
+    # uint8 is kept, so that the check for ids that were wrapped to a byte still applies.
     start, dtype = args.start or 0, "uint8" if ids.dtype == np.uint8 else "int16"
     routing = RoutedExperts.from_numpy(ids, dtype=dtype, start=start)
     rows, _, top_k = routing.shape

@@ -34,9 +34,13 @@ _OTHER_KINDS = {
 }
 
 
-def read_items(name: str, on_bytes: Callable[[int], None] = lambda _: None) -> Iterator[Item]:
+def label_of(name: str) -> str:
+    return "standard input" if name == "-" else name
+
+
+def read_items(name: str, on_bytes: Callable[[int], None]) -> Iterator[Item]:
     """At least one item, read as the iterator advances. Labels name the file and, if it holds several, the place."""
-    label = "standard input" if name == "-" else name
+    label = label_of(name)
     items = _items_or_error(name, on_bytes)
     first, second = next(items, None), next(items, None)
     if first is None or second is None:
@@ -51,7 +55,7 @@ def _items_or_error(name: str, on_bytes: Callable[[int], None]) -> Iterator[Item
         if name == "-" and sys.stdin is None:
             raise OSError(errno.EBADF, "it is closed")
         with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as source:
-            file = io.BufferedReader(_Counted(source, on_bytes))
+            file = io.BufferedReader(_CountedFile(source, on_bytes))
             yield from _items(gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         yield Item("", FormatError(f"the gzip data is cut off or damaged: {error}"))
@@ -59,8 +63,8 @@ def _items_or_error(name: str, on_bytes: Callable[[int], None]) -> Iterator[Item
         yield Item("", error)
 
 
-class _Counted(io.RawIOBase):
-    """Tells the progress bar what is read. Each read waits for a pipe to fill it, so `peek` sees a whole signature."""
+class _CountedFile(io.RawIOBase):
+    """Tells the progress bar how much is read. A read waits until it is full, so `peek` on a pipe sees enough."""
 
     def __init__(self, file: Any, on_bytes: Callable[[int], None]) -> None:
         self._file, self._on_bytes = file, on_bytes

@@ -14,7 +14,7 @@ _LIST_OF_OBJECTS = re.compile(r"\[[\[\s]*\{(?!')")
 _DONE = re.compile(r"\[DONE\]")
 _EVENT = re.compile(r"(?:data|event|id|retry)?:")
 _END_OF_EVENTS = re.compile(r"\ndata: ?\[DONE\]|\n(?=\{)")
-# A comment or a second end mark begins no new stream.
+# After a stream's [DONE], a comment or a second [DONE] does not begin a new stream.
 _AFTER_EVENTS = re.compile(r":|data: ?\[DONE\]")
 _END_OF_LINE = re.compile(r"\n")
 # What may follow a value on its line: nothing, or the next value. The comma is for members copied out of a list.
@@ -22,7 +22,7 @@ _PROPER_END = re.compile(r"[ \t]*,?[ \t]*(?:[\ufeff\[\]{\r\n]|\Z)")
 _SPREADS_OVER_LINES = re.compile(r"[\[{][ \t\r]*\n")
 _REPLY_KEY = re.compile(r'"(?:choices|meta_info)"\s*:')
 _SIGN_OF_A_CHUNK = re.compile(r'"(?:delta"|finish_reason"\s*:\s*null|choices"\s*:\s*\[\s*\])')
-# Strict enough that it does not turn up by chance in binary data.
+# Where reading resumes after damage. It is strict enough not to turn up by chance in binary data.
 _START_OF_A_RECORD = r'\ufeff?(?:(?:\[\s*){0,2}\{\s*"[ -~]{0,99}?"\s*:|data:|\[DONE\])'
 
 
@@ -30,12 +30,13 @@ class Record(NamedTuple):
     line: int
     text: str
     value: Any = None
-    """The JSON as Python parses it, only to tell what kind it is. None for events, damage and most replies."""
+    """The parsed JSON, which tells what kind of record it is. None if it was not parsed."""
     last_damaged_line: int | None = None
+    """For damaged text, the last line that was skipped with it."""
 
 
 class JsonList(NamedTuple):
-    """Its members come one by one, so it may be of any length. They must be used up before the next record."""
+    """A list that is read one member at a time. Its members must be used up before the next record is asked for."""
 
     line: int
     members: Iterator[Record | FormatError]
@@ -64,12 +65,15 @@ def records(text: Window) -> Iterator[Record | JsonList]:
 
 
 def _reply_on_this_line(text: Window, *, is_json_lines: bool) -> int:
-    """The size of the line if it is one whole reply, or else 0. This spares Python an object for each id or logprob."""
+    """The length of the line if it is one whole reply, or else 0.
+
+    This is a shortcut for JSON Lines. Parsing a reply's logprobs in Python would double the command's time.
+    """
     line = text.rest_of_line().rstrip() if text.begins_with(_OBJECT) else ""
     if not line.endswith("}") or not _REPLY_KEY.search(line) or _SIGN_OF_A_CHUNK.search(line):
         return 0
     try:
-        if not is_json_lines:  # it could be several replies, or the start of one
+        if not is_json_lines:  # nothing shows yet that the line holds exactly one reply
             read(line, max_seq_len=0)
     except RoutingError:
         return 0
@@ -105,9 +109,9 @@ def _skip_comma(text: Window) -> str:
 
 
 def _damaged(text: Window, or_at: str = "") -> Record:
-    """Skips to the next line that begins a record, and keeps enough of the text for the parser to name the fault."""
+    """Skips to the next line that begins a record, and keeps enough of the text to name the fault."""
     line = text.line
-    # In a value that was pretty-printed, deeper lines are its own members.
+    # If the value was pretty-printed, lines that are indented further still belong to it.
     indent = f"{{0,{text.column}}}" if text.begins_with(_SPREADS_OVER_LINES) else "*"
     parts = text.take_through(re.compile(rf"\n[ \t]{indent}(?={_START_OF_A_RECORD}){or_at}"))
     last = head = "".join(islice(parts, 2))

@@ -8,7 +8,7 @@ from routed_experts import FormatError, RoutingError, read
 
 from .item import Dump, Item
 from .records import JsonList, Record, records
-from .streams import Found, is_partial_chunk, with_streams_joined
+from .streams import is_partial_chunk, with_streams_joined
 from .window import Window
 
 _PYTHON_REPR = re.compile(r"[\[\s]*(?:\{\s*'|b['\"]|[A-Z]\w*\(\w+=)")
@@ -18,46 +18,46 @@ _WHOLE_REPLY_KEYS = frozenset({"choices", "outputs", "response", "custom_id"})
 
 
 def items_in_text(pieces: Iterator[str]) -> Iterator[Item]:
-    return with_streams_joined(_found_in(Window(pieces)))
+    return with_streams_joined(_items_in(Window(pieces)))
 
 
-def _found_in(text: Window) -> Iterator[Found]:
+def _items_in(text: Window) -> Iterator[Item]:
     for record in records(text):
-        yield from _found_in_list(record) if isinstance(record, JsonList) else [_found(f":{record.line}", record)]
+        yield from _items_in_list(record) if isinstance(record, JsonList) else [_item_of(f":{record.line}", record)]
 
 
-def _found_in_list(json_list: JsonList) -> Iterator[Found]:
+def _items_in_list(json_list: JsonList) -> Iterator[Item]:
     """SGLang's /generate answers n > 1 with a list of choices, which is one reply. Any other list holds several."""
     line = f":{json_list.line}"
-    choices: list[Found] | None = []
+    choices: list[Item] | None = []  # None once a member has shown that this is not one reply
     for index, member in enumerate(json_list.members):
         label = f"{line if json_list.line > 1 else ''}[{index}]"
-        found = Found(Item(label, member)) if isinstance(member, FormatError) else _found(label, member)
-        if choices is not None and _is_choice(found.value):
-            choices.append(found)
+        item = Item(label, member) if isinstance(member, FormatError) else _item_of(label, member)
+        if choices is not None and _is_choice(item.parsed):
+            choices.append(item)
             continue
         breaks_list = isinstance(member, FormatError) or (member.last_damaged_line and member.line == json_list.line)
-        if choices is not None and breaks_list:  # most likely one reply, so one error
-            choices, found.item.label = [], line
+        if choices is not None and breaks_list:  # the list is most likely one reply, so it gets one error
+            choices, item.label = [], line
         yield from choices or []
-        yield found
+        yield item
         choices = None
     if choices:
-        text = "[" + ",".join(choice.item.content for choice in choices) + "]"
-        yield Found(Item(line, text), len(text))
+        text = "[" + ",".join(choice.content for choice in choices) + "]"
+        yield Item(line, text, len(text))
 
 
 def _is_choice(value: Any) -> bool:
     return isinstance(value, dict) and _WHOLE_REPLY_KEYS.isdisjoint(value) and not is_partial_chunk(value)
 
 
-def _found(label: str, record: Record) -> Found:
+def _item_of(label: str, record: Record) -> Item:
     if record.last_damaged_line is not None:
-        skipped = f" (skipped to line {record.last_damaged_line})" * (record.last_damaged_line > record.line)
-        return Found(Item(label, FormatError(_fault_in(record.text) + skipped)))
+        skipped = f" (skipped to line {record.last_damaged_line})" if record.last_damaged_line > record.line else ""
+        return Item(label, FormatError(_fault_in(record.text) + skipped))
     if dump := _dump_in(record.value):
-        return Found(Item(label, dump), len(record.text))
-    return Found(Item(label, record.text), len(record.text), record.value)
+        return Item(label, dump, len(record.text))
+    return Item(label, record.text, len(record.text), record.value)
 
 
 def _fault_in(text: str) -> str:
@@ -74,7 +74,7 @@ def _fault_in(text: str) -> str:
 
 
 def _dump_in(value: Any) -> Dump | None:
-    """The value itself, or the one such field in the dump of a pydantic model that is not a reply."""
+    """The routing that `model_dump` wrote, either alone or as the one such field of a user's pydantic model."""
     if not isinstance(value, dict):
         return None
     if {"data", "shape"} <= value.keys():

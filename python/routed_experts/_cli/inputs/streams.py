@@ -1,12 +1,16 @@
-"""Joins the chunks of streams that were saved as JSON, also where several follow or interrupt each other."""
+"""Sorts chunks that were saved as JSON into their streams, which may follow or interrupt each other."""
 
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from routed_experts import RoutingError, loads
+from routed_experts._payloads.fields import Fields
+from routed_experts._replies.envelope import choice_fields, is_unfinished, meta_info_of, request_id, split_reply
+from routed_experts._replies.merge import Stream
+from routed_experts._replies.places import PAYLOAD, look_up
 
 from .item import Chunks, Item
 
@@ -16,126 +20,98 @@ _IDLE_BYTES = 16 << 20
 _IDLE_BYTES_IF_UNFINISHED = 64 << 20
 
 
-class Found(NamedTuple):
-    """An item, with the size of its text, and its JSON if that has been parsed."""
-
-    item: Item
-    size: int = 0
-    value: Any = None
-
-
 @dataclass
-class _Stream:
+class _OpenStream:
     request: str | None
     chunks: Chunks = field(default_factory=Chunks)
-    is_finished: dict[str, bool] = field(default_factory=dict)
-    """By the index of the choice."""
-    idle_after: int = 0
-    """The position in the file from which no more chunks are expected."""
+    merger: Stream = field(default_factory=Stream)
+    closes_at: int = 0
+    """The position in the file after which no more chunks are expected."""
 
-    def is_continued_by(self, chunk: Any) -> bool:
-        return not any(self.is_finished.get(index) and _has_output(choice) for index, choice in _choices(chunk))
+    def accept(self, chunk: Item, position: int) -> bool:
+        """Adds the chunk, unless the library's own merger says that it begins another stream."""
+        try:
+            self.merger.add(chunk.parsed, None)
+        except RoutingError as error:  # `read` will report any other fault
+            if error.remedy == "one_stream" and self.chunks:
+                return False
+        self.chunks.append(chunk.content)
+        self.closes_at = position + (_IDLE_BYTES if self.merger.is_finished else _IDLE_BYTES_IF_UNFINISHED)
+        return True
 
-    def add(self, text: str, chunk: Any, position: int) -> None:
-        self.chunks.append(text)
-        for index, choice in _choices(chunk):
-            self.is_finished[index] = self.is_finished.get(index) or _status(choice).get("finish_reason") is not None
-        self.idle_after = position + (_IDLE_BYTES if all(self.is_finished.values()) else _IDLE_BYTES_IF_UNFINISHED)
 
-
-class _Joiner:
+class _Sorter:
     """Holds items back while a stream that began before them may still get chunks."""
 
     def __init__(self) -> None:
-        self.waiting: deque[tuple[Item, _Stream | None]] = deque()
-        self._open: dict[str | None, _Stream] = {}
+        self.waiting: deque[tuple[Item, _OpenStream | None]] = deque()
+        self._open: dict[str | None, _OpenStream] = {}
         self._latest_request: str | None = None
         self._position = 0
 
-    def add(self, item: Item, size: int, value: Any) -> None:
-        self._position += size
-        if self._open and value is None and isinstance(item.content, str):
-            with suppress(RoutingError):  # the last chunk of a stream can look like a whole reply
-                value = loads(item.content)
+    def add(self, item: Item) -> None:
+        self._position += item.size
         if item.content == "[DONE]":
             self._open.pop(self._latest_request, None)
-        elif _choices(value) or _is_late_chunk(value):
-            self._add_reply_or_chunk(item, value)
-        else:
-            self.waiting.append((item, None))
+            return
+        if self._open and item.parsed is None and isinstance(item.content, str):
+            with suppress(RoutingError):  # the last chunk of a stream can look like a whole reply
+                item.parsed = loads(item.content)
+        if (choices := _choices(item.parsed)) is None or not self._add_to_a_stream(item, choices):
+            self.waiting.append((Item(item.label, item.content), None))
 
     def take_complete(self) -> Iterator[Item]:
         while self.waiting:
             stream = self.waiting[0][1]
             if stream is not None and self._open.get(stream.request) is stream:
-                if self._position <= stream.idle_after:
+                if self._position <= stream.closes_at:
                     return
                 del self._open[stream.request]
             yield self.waiting.popleft()[0]
 
-    def _add_reply_or_chunk(self, item: Item, value: Any) -> None:
-        request = _request_id(value)
-        if request is None and _is_late_chunk(value) and len(self._open) == 1:
+    def _add_to_a_stream(self, item: Item, choices: list[Fields]) -> bool:
+        """False if the item is a whole reply."""
+        # With n > 1, SGLang's /generate numbers its chunks, and gives each choice an id of its own.
+        name = request_id(item.parsed, {} if "index" in item.parsed else item.parsed)
+        request = None if name is None else str(name)
+        if request is None and not choices and len(self._open) == 1:  # usage or routing, after the last choice
             [request] = self._open
         self._latest_request = request
-        stream = self._open.get(request)
-        if stream is None or not stream.is_continued_by(value):
-            if not is_partial_chunk(value):
-                self._open.pop(request, None)
-                self.waiting.append((item, None))
-                return
-            stream = self._open[request] = _Stream(request)
-            self.waiting.append((Item(item.label, stream.chunks), stream))
-        stream.add(item.content, value, self._position)
-
-
-def with_streams_joined(found: Iterator[Found]) -> Iterator[Item]:
-    """A stream takes the place of its first chunk."""
-    joiner = _Joiner()
-    try:
-        for each in found:
-            joiner.add(*each)
-            yield from joiner.take_complete()
-    except Exception:  # such as gzip data that is cut off: what came before it is not lost
-        yield from (item for item, _ in joiner.waiting)
-        raise
-    yield from (item for item, _ in joiner.waiting)
-
-
-def is_partial_chunk(value: Any) -> bool:
-    """Whether parsed JSON is one of several chunks, and not a whole reply."""
-    for _, choice in _choices(value):
-        status = _status(choice)
-        is_unfinished = "finish_reason" in status and status["finish_reason"] is None
-        if "delta" in choice or (is_unfinished and status.get("routed_experts") is None):
+        if request in self._open and self._open[request].accept(item, self._position):
             return True
-    return False
+        self._open.pop(request, None)
+        if not is_partial_chunk(item.parsed):
+            return False
+        stream = self._open[request] = _OpenStream(request)
+        self.waiting.append((Item(item.label, stream.chunks), stream))
+        return stream.accept(item, self._position)
 
 
-def _choices(value: Any) -> list[tuple[str, dict[str, Any]]]:
-    """Each choice with its index. A chunk of SGLang's /generate is its own choice."""
-    choices = value.get("choices", [value] if "meta_info" in value else []) if type(value) is dict else []
-    if not isinstance(choices, list):
-        return []
-    return [(str(choice.get("index") or 0), choice) for choice in choices if isinstance(choice, dict)]
+def with_streams_joined(items: Iterator[Item]) -> Iterator[Item]:
+    """Each stream becomes one item, which takes the place of its first chunk."""
+    sorter = _Sorter()
+    try:
+        for item in items:
+            sorter.add(item)
+            yield from sorter.take_complete()
+    except Exception:  # such as gzip data that is cut off: what came before it is not lost
+        yield from (item for item, _ in sorter.waiting)
+        raise
+    yield from (item for item, _ in sorter.waiting)
 
 
-def _is_late_chunk(value: Any) -> bool:
-    return type(value) is dict and value.get("choices") == []
+def is_partial_chunk(parsed: Any) -> bool:
+    """Whether parsed JSON is one of several chunks, and not a whole reply."""
+    choices = _choices(parsed) or []
+    return any("delta" in choice or (is_unfinished(choice) and not look_up(choice, PAYLOAD)) for choice in choices)
 
 
-def _request_id(chunk: dict[str, Any]) -> str | None:
-    # With n > 1, SGLang's /generate numbers its choices, and gives each an id of its own.
-    name = chunk.get("id") or chunk.get("request_id") or (None if "index" in chunk else _status(chunk).get("id"))
-    return None if name is None else str(name)
-
-
-def _status(choice: dict[str, Any]) -> dict[str, Any]:
-    meta_info = choice.get("meta_info")
-    return {**meta_info, **choice} if isinstance(meta_info, dict) else choice
-
-
-def _has_output(choice: dict[str, Any]) -> bool:
-    delta = choice.get("delta")
-    fields = {**delta, **choice} if isinstance(delta, dict) else choice
-    return any(fields.get(key) for key in ("role", "content", "message", "text", "token_ids", "output_ids"))
+def _choices(parsed: Any) -> list[Fields] | None:
+    """None if it cannot be a chunk. A chunk of SGLang's /generate is its own choice."""
+    with suppress(RoutingError):
+        reply, choices, key = split_reply(parsed)
+        if key == "choices":
+            return [choice_fields(choice, position)[1] for position, choice in enumerate(choices or ())]
+        if meta_info_of(reply):
+            return [reply]
+    return None
