@@ -142,7 +142,7 @@ def through_the_drop_in(reply, prompt, completion, start=0, layout=None):
         return {"prompt_ids": prompt, "completion_ids": completion, "routed_experts": choice.get("routed_experts")}
 
     result = asyncio.run(_generate._generate(generate, sampling_params={_generate.START_KEY: start}))
-    aligned = _v1._check(layout, False, result)["routed_experts"]
+    aligned = _v1._check(layout, result)["routed_experts"]
     return None if aligned is None else aligned.routing
 
 

@@ -1,22 +1,19 @@
-"""The adapter for `renderers.client.generate`, through which the v1 and the legacy renderer client call the server.
+"""The hook on `renderers.client.generate`, through which the v1 client and the legacy renderer client call the server.
 
-It brings the requested start into the result. It counts rows only for a caller that has set `check_on_thread`, because
-others rely on getting what the server sent.
+It copies the requested start into the result, since most servers do not echo it. It checks the rows only for a caller
+that has set `check_on_thread`: other callers rely on getting what the server sent.
 """
 
 import asyncio
-from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any
 
 from ._hooks import Function, Hook
 
 START_KEY = "routed_experts_prompt_start"
 
-Check: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
-"""From a result of `generate` to one whose routing has been checked."""
-
-check_on_thread: ContextVar[Check | None] = ContextVar("check_on_thread", default=None)
+check_on_thread: ContextVar[Function | None] = ContextVar("check_on_thread", default=None)
+"""Holds a function that takes a result of `generate`, and returns it with checked routing."""
 
 
 def hook() -> Hook:
@@ -29,7 +26,7 @@ async def _generate(original: Function, *args: Any, **request: Any) -> Any:
     match result.get("routed_experts"):
         case None:
             return result
-        case {"prompt_routed_experts": _} as parts:
+        case {"prompt_routed_experts": _} as parts:  # the split form, which `_parse` put under one key
             result.update(parts)
     result[START_KEY] = start
     check = check_on_thread.get()

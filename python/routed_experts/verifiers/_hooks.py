@@ -3,8 +3,8 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
@@ -24,10 +24,10 @@ class UnsupportedVersionError(RoutingError, RuntimeError):
 
 @dataclass(frozen=True)
 class Hook:
-    """`name` is a function or `Class.method`. `wrapper` takes the original first, and then its arguments.
+    """A wrapper for the function or `Class.method` called `name`. It takes the original, and then its arguments.
 
-    The wrapper relies on the first `positional` arguments and on those named in `keywords`. It passes on any others,
-    so the function may gain more.
+    The wrapper reads the first `positional` arguments and those in `keywords`. It passes on any others, so a later
+    version of the function may add some.
     """
 
     module: str
@@ -40,43 +40,35 @@ class Hook:
         return f"{self.module}.{self.name}"
 
     def function(self) -> Function:
-        function: Function = getattr(*self.place())
+        function: Function = getattr(*self.owner_and_attribute())
         return function
 
-    def place(self) -> tuple[Any, str]:
-        *classes, name = self.name.split(".")
-        return functools.reduce(getattr, classes, import_module(self.module)), name
+    def owner_and_attribute(self) -> tuple[Any, str]:
+        *classes, attribute = self.name.split(".")
+        return functools.reduce(getattr, classes, import_module(self.module)), attribute
 
-    def misfit(self) -> str | None:
-        """Why the function cannot be wrapped, if it cannot."""
+    def why_it_does_not_fit(self) -> str | None:
+        """None if the function exists, and the wrapper can call it."""
         try:
             function = self.function()
             signature = inspect.signature(function)
         except (ImportError, AttributeError, TypeError, ValueError) as error:
             return f"cannot wrap {self}: {error}"
-        is_async = inspect.iscoroutinefunction(self.wrapper)
-        if inspect.iscoroutinefunction(function) == is_async and self._accepts(signature):
-            return None
-        needed = ", ".join([*"_" * self.positional, *(f"{keyword}=" for keyword in self.keywords), "..."])
-        found = ", ".join(signature.parameters)
-        return (
-            f"cannot wrap {self}: expected {'async ' * is_async}({needed}), "
-            f"got {'async ' * inspect.iscoroutinefunction(function)}({found})"
-        )
-
-    def _accepts(self, signature: inspect.Signature) -> bool:
-        try:
+        is_async = inspect.iscoroutinefunction(function)
+        with suppress(TypeError):
             signature.bind_partial(*[None] * self.positional, **dict.fromkeys(self.keywords))
-        except TypeError:
-            return False
-        return True
+            if is_async == inspect.iscoroutinefunction(self.wrapper):
+                return None
+        found = f"{'async ' if is_async else ''}({', '.join(signature.parameters)})"
+        return f"cannot wrap {self}: expected another signature, got {found}"
 
 
 class Patch:
-    """Wrappers around the functions that are in place now. They can be attached and detached any number of times."""
+    """Wraps the functions that the hooks name. It can be attached and detached any number of times."""
 
-    def __init__(self, hooks: Iterable[Hook]) -> None:
-        self._swaps = [(*hook.place(), hook.function(), _bind(hook.wrapper, hook.function())) for hook in hooks]
+    def __init__(self, hooks: list[Hook]) -> None:
+        self.names = tuple(map(str, hooks))
+        self._swaps = [(*hook.owner_and_attribute(), hook.function(), _wrapped(hook)) for hook in hooks]
 
     def attach(self) -> None:
         for owner, name, original, wrapped in self._swaps:
@@ -95,8 +87,9 @@ class Patch:
             self.detach()
 
 
-def _bind(wrapper: Function, original: Function) -> Function:
-    """A plain function, since a `partial` would not bind as a method."""
+def _wrapped(hook: Hook) -> Function:
+    """Returns a plain function, because a `partial` would not get `self` as a method does."""
+    wrapper, original = hook.wrapper, hook.function()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
@@ -114,6 +107,6 @@ def _replace(owner: Any, name: str, old: Function, new: Function) -> None:
         return
     # `from module import name` leaves a copy of the name in every module that ran it.
     for module in [owner, *list(sys.modules.values())]:
-        # Plain attribute access would make lazy modules load.
+        # `isinstance` and `getattr` would make a lazy module load.
         if issubclass(type(module), ModuleType) and object.__getattribute__(module, "__dict__").get(name) is old:
             setattr(module, name, new)

@@ -2,18 +2,15 @@
 
 import threading
 import warnings
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from routed_experts import MoeLayout, RoutingError
 
 from ._hooks import Patch
-from ._plan import Candidates, Plan, version
+from ._plan import Plan, version
 
 
-@dataclass(frozen=True)
-class _Installed:
-    settings: tuple[MoeLayout | None, str]
+class _Installed(NamedTuple):
     plan: Plan
     patch: Patch
 
@@ -46,7 +43,7 @@ def install(*, layout: MoeLayout | None = None, transport: Literal["httpx", "aio
         RoutingError: `transport` is neither of the two.
 
     Warns:
-        RuntimeWarning: Once, if a hook that right rows do not depend on does not fit and is left out.
+        RuntimeWarning: Once, if a hook that only saves time does not fit this verifiers, and is left out.
 
     Example:
         import routed_experts.verifiers
@@ -59,24 +56,23 @@ def install(*, layout: MoeLayout | None = None, transport: Literal["httpx", "aio
     if transport not in ("httpx", "aiohttp"):
         raise RoutingError(f"transport must be 'httpx' or 'aiohttp', got {transport!r}", field="transport")
     # Outside the lock: under `routed-experts run`, importing verifiers calls this function, perhaps on another thread.
-    candidates = Candidates(layout, transport)
+    plan = Plan(layout, transport)
     with _lock:
-        before = _installed
-        now = before if before and before.settings == (layout, transport) else _replace(candidates, (layout, transport))
-    if news := [reason for reason in now.plan.skipped if before is None or reason not in before.plan.skipped]:
-        message = f"on {version()}, routed-experts gives the right rows but may be slower: {'; '.join(news)}"
+        known = _installed.plan.left_out if _installed else []
+        installed = _installed if _installed and _installed.plan.settings == plan.settings else _switch_to(plan)
+    if reasons := [reason for reason in installed.plan.left_out if reason not in known]:
+        message = f"on {version()}, routed-experts gives the right rows but may be slower: {'; '.join(reasons)}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return tuple(map(str, now.plan.hooks))
+    return installed.patch.names
 
 
-def _replace(candidates: Candidates, settings: tuple[MoeLayout | None, str]) -> _Installed:
-    """Puts new hooks in place of any earlier ones. After an error, those are back."""
+def _switch_to(plan: Plan) -> _Installed:
+    """Replaces any earlier hooks with the plan's. If the self-test fails, the earlier hooks are put back."""
     global _installed
     if _installed is not None:
         _installed.patch.detach()
     try:
-        plan = candidates.choose()
-        _installed = _Installed(settings, plan, Patch(plan.hooks))
+        _installed = _Installed(plan, Patch(plan.tested_hooks()))
         return _installed
     finally:
         if _installed is not None:

@@ -1,11 +1,12 @@
-"""The adapter for the function with which `renderers` parses a reply's bytes.
+"""The hook on the function with which `renderers` parses a reply's bytes.
 
-The original finds routing by matching bytes, which misses other places and escaped text. So routing is taken out here,
-and the original gets the rest of the reply: whatever else it does, as for `compact_logprobs`, it goes on doing.
+The original searches for literal bytes, and so misses routing in another field or with JSON escapes. The hook takes the
+routing out and gives the original the rest, so the original still does its other work, as on `compact_logprobs`.
 """
 
 import inspect
 import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,9 +14,9 @@ from typing import Any
 from routed_experts import loads, read
 
 from ._hooks import Function, Hook
-from ._raw import PROMPT_KEY, RawRouting
+from ._routing import SentRouting
 
-_PROBE = json.dumps(
+_TEST_REPLY = json.dumps(
     {
         "request_id": "probe",
         "prompt_token_ids": [1, 2],
@@ -32,67 +33,55 @@ _PROBE = json.dumps(
 
 
 def hook() -> Hook:
-    """Token ids and logprobs are long. They are not parsed a second time, unless the original changes them."""
-    plain = Hook("renderers.client", "parse_generate_response", partial(_parse, False), 1)
-    if plain.misfit() is None and _leaves_lists_alone(inspect.unwrap(plain.function())):
-        return replace(plain, wrapper=partial(_parse, True))
-    return plain
+    """Token ids and logprobs are long, so the original gets to parse them again only if it would change them."""
+    slow = Hook("renderers.client", "parse_generate_response", partial(_parse, False), positional=1)
+    with suppress(Exception):  # `why_it_fails` reports it
+        original = inspect.unwrap(slow.function())
+        if original(_TEST_REPLY) == _parse(True, original, _TEST_REPLY):
+            return replace(slow, wrapper=partial(_parse, True))
+    return slow
 
 
-def misbehaviour(hook: Hook) -> str | None:
-    """Why the function is not the parser that the wrapper takes it for, if it is not."""
+def why_it_fails(hook: Hook) -> str | None:
+    """None if the hook, around the original, parses a small reply rightly."""
     try:
-        tokens = list(hook.wrapper(inspect.unwrap(hook.function()), _PROBE)["choices"][0]["token_ids"])
+        tokens = list(hook.wrapper(inspect.unwrap(hook.function()), _TEST_REPLY)["choices"][0]["token_ids"])
     except Exception as error:
         return f"cannot wrap {hook}: expected it to parse a reply, got {error!r}"
     return None if tokens == [3, 4] else f"cannot wrap {hook}: expected the token ids [3, 4], got {tokens}"
 
 
-def _leaves_lists_alone(original: Function) -> bool:
-    try:
-        return bool(original(_PROBE) == _parse(True, original, _PROBE))
-    except Exception:
-        return False
-
-
-def _parse(spare_lists: bool, original: Function, raw: bytes, *args: Any, **kwargs: Any) -> Any:
+def _parse(withhold_lists: bool, original: Function, raw: bytes, *args: Any, **kwargs: Any) -> Any:
     reply = loads(raw)
     match reply:
         case {"choices": [dict(first), *others]} if all(isinstance(choice, dict) for choice in others):
-            sent = RawRouting.find(reply, first.get("index"))
+            sent = SentRouting.find(reply, first.get("index"))
             _name_logprob_tokens(first)
-            rest = read(reply).json()
-            holders = zip((reply, first, *others), (rest, *rest["choices"]), strict=True)
-            taken = [_take_out(holder, without_routing, spare_lists) for holder, without_routing in holders]
-            # Compact, as the original expects.
+            rest = read(reply).json()  # a copy, with None in place of routing
+            pairs = zip((reply, first, *others), (rest, *rest["choices"]), strict=True)
+            withheld = [_withhold(whole, copy, withhold_lists) for whole, copy in pairs]
+            # Without spaces, which the original's search does not expect.
             reply = original(json.dumps(rest, separators=(",", ":")).encode(), *args, **kwargs)
-            for holder, members in zip((reply, *reply["choices"]), taken, strict=False):
-                holder.update(members)
-            if sent is not None:  # under the one key that `generate` passes on
-                parts = {PROMPT_KEY: sent.prompt, "routed_experts": sent.payload}
-                reply["choices"][0]["routed_experts"] = sent.payload if sent.prompt is None else parts
+            for parsed, fields in zip((reply, *reply["choices"]), withheld, strict=False):
+                parsed.update(fields)
+            if sent is not None:  # `generate` passes on only this key
+                reply["choices"][0]["routed_experts"] = sent.payload if sent.prompt is None else sent.as_fields()
     return reply
 
 
-def _take_out(holder: dict[str, Any], rest: dict[str, Any], spare_lists: bool) -> dict[str, Any]:
-    """Removes from `rest` the members of `holder` that had routing, and with `spare_lists` the long ones too."""
-    taken = {
-        key: member
-        for key, member in holder.items()
-        if key != "choices"
-        and ((spare_lists and (key == "logprobs" or isinstance(member, list))) or _differs(rest[key], member))
-    }
-    for key in taken:
-        del rest[key]
-    return taken
-
-
-def _differs(left: Any, right: Any) -> bool:
-    return left is not right and left != right
+def _withhold(whole: dict[str, Any], copy: dict[str, Any], lists: bool) -> dict[str, Any]:
+    """Deletes the fields that held routing from `copy`, and with `lists` the long ones too. Returns them whole."""
+    withheld = {}
+    for key, field in whole.items():
+        is_long = key == "logprobs" or isinstance(field, list)
+        if key != "choices" and ((lists and is_long) or (copy[key] is not field and copy[key] != field)):
+            withheld[key] = field
+            del copy[key]
+    return withheld
 
 
 def _name_logprob_tokens(choice: dict[str, Any]) -> None:
-    """vLLM 0.35 sends a `token_id`. Spelled the older way, it is still compared with the sampled token."""
+    """Rewrites the `{"token_id": N}` of newer vLLMs as `{"token": "token_id:N"}`, which renderers expects."""
     match choice:
         case {"logprobs": {"content": list(entries)}}:
             for entry in entries:

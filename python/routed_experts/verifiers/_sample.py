@@ -1,15 +1,11 @@
 """From a branch of a trace to a `Sample`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from routed_experts import RoutedExperts, Sample
-
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
 
 
 def sample(branch: Any, *, dtype: DTypeLike = "int16") -> Sample:
@@ -18,8 +14,8 @@ def sample(branch: Any, *, dtype: DTypeLike = "int16") -> Sample:
     The last token never went through the model, so verifiers repeats the row before it. In `branch.routed_experts`
     that row looks real. Here it is marked as filler, and a trainer leaves it out.
 
-    The process that calls this needs no `install`. Before verifiers 0.4 the one that made the trace does, or each
-    earlier turn ends in a filler row too, which nothing marks.
+    The process that calls this needs no `install`. Before verifiers 0.4, the process that made the trace does need it.
+    Otherwise every earlier turn also ends in a filler row, and nothing marks those.
 
     Args:
         branch: One of `trace.branches`.
@@ -27,7 +23,7 @@ def sample(branch: Any, *, dtype: DTypeLike = "int16") -> Sample:
 
     Returns:
         A `Sample` that shares no memory with the trace. Its `routing` has `padding == 1`, or is None if any turn of
-        the branch came without routing. Its `logprobs` is None if a sampled token has none.
+        the branch came without routing. A turn without logprobs gets NaN, and if no turn has any, they are None.
 
     Raises:
         TypeError: `branch` is not a branch.
@@ -47,8 +43,12 @@ def sample(branch: Any, *, dtype: DTypeLike = "int16") -> Sample:
 
 
 def _logprobs(branch: Any) -> Any:
-    """verifiers reads an absent logprob as 0, which a trainer would take for a probability of 1."""
+    """`branch.logprobs` has 0 for an absent logprob, which a trainer would take for a probability of 1."""
+    pieces, has_any = [], False
     for node in getattr(branch, "nodes", ()):
-        if np.count_nonzero(node.mask) != (0 if node.logprobs is None else len(node.logprobs)):
-            return None
-    return getattr(branch, "logprobs", None)
+        is_sampled = np.asarray(node.mask, bool)
+        piece = np.where(is_sampled, np.nan, 0)
+        if node.logprobs is not None and 0 < len(node.logprobs) == is_sampled.sum():
+            piece[is_sampled], has_any = node.logprobs, True
+        pieces.append(piece)
+    return np.concatenate(pieces) if has_any else None

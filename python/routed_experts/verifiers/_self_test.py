@@ -15,8 +15,8 @@ _OPENING_TOKENS = 2  # the end of the prompt, which opens the assistant's messag
 _COMPLETION_TOKENS = 4
 _TURN_TOKENS = _USER_TOKENS + _OPENING_TOKENS + _COMPLETION_TOKENS
 
-# Each turn's id type, and its start: the first asks for every row, the second only for the new ones, and the third for
-# every row again. The ids pass 255 in the second turn, from the row that replaces the first one's filler.
+# Each turn's id type and start. The first turn asks for every row, the second for only the new ones, and the third for
+# every row again. From the row that replaces the first turn's filler, the ids are too large for uint8.
 _TURNS = (("uint8", 0), ("uint16", _TURN_TOKENS - 1), ("uint16", 0))
 _TOKEN_IDS = list(range(100, 100 + len(_TURNS) * _TURN_TOKENS))
 _ROWS = np.arange(len(_TOKEN_IDS) * 3 * 2).reshape(-1, 3, 2)
@@ -24,7 +24,7 @@ _ROWS[_TURN_TOKENS - 1 :] += 256
 
 
 def failure() -> str | None:
-    """What went wrong with the hooks that are attached now, or None if every row was right after every turn."""
+    """Tests the hooks that are attached now. Returns what went wrong, or None if every row was always right."""
     try:
         return _play()
     except Exception as error:  # code of an unknown version can fail in any way
@@ -33,7 +33,7 @@ def failure() -> str | None:
 
 def _play() -> str | None:
     v1, client, graph = map(import_module, ("verifiers.v1", CLIENT, GRAPH))
-    trace = v1.Trace.model_construct()  # the fields that a trace requires differ between versions, and none is read
+    trace = v1.Trace.model_construct()  # skips validation, since the required fields differ between versions
     messages = []
     for number, (dtype, start) in enumerate(_TURNS, 1):
         messages.append(v1.UserMessage(content=f"Question {number}"))
@@ -45,7 +45,7 @@ def _play() -> str | None:
         (branch,) = trace.branches
         if list(branch.token_ids) != _TOKEN_IDS[:end] or np.shape(branch.routed_experts) != _ROWS[:end].shape:
             return f"turn {number} left the branch without a row for each token"
-        # The last token has not been an input yet, so its row is filler.
+        # The model has not run the last token yet, so its row is filler.
         wrong = np.flatnonzero((branch.routed_experts[:-1] != _ROWS[: end - 1]).any(axis=(1, 2)))
         if len(wrong):
             return f"turn {number} left a wrong row at position {wrong[0]}"
@@ -53,7 +53,7 @@ def _play() -> str | None:
 
 
 def _result(turns: int, dtype: str, start: int) -> dict[str, Any]:
-    """What `generate` returns for the last of so many turns."""
+    """What `generate` returns for turn number `turns`, counting from 1."""
     end = turns * _TURN_TOKENS
     prompt_ids = _TOKEN_IDS[: end - _COMPLETION_TOKENS]
     roles = (["user", "assistant"] * turns)[:-1]

@@ -16,13 +16,13 @@ def hooks(legacy_package: str | None) -> list[Hook]:
         http_client = import_module("httpx_aiohttp").HttpxAiohttpClient
     except ImportError as error:
         raise ImportError("the aiohttp transport needs one more package: pip install httpx-aiohttp") from error
-    v1 = Hook(CLIENT, "TrainClient.__init__", partial(_init, http_client), 2)
+    v1 = Hook(CLIENT, "TrainClient.__init__", partial(_init_train_client, http_client), positional=2)
     if legacy_package is None:
         return [v1]
-    return [v1, Hook(f"{legacy_package}.utils.client_utils", "setup_openai_client", partial(_setup, http_client))]
+    return [v1, Hook(f"{legacy_package}.utils.client_utils", "setup_openai_client", partial(_make_sdk, http_client))]
 
 
-def _init(http_client: type, original: Function, train_client: Any, *args: Any, **kwargs: Any) -> None:
+def _init_train_client(http_client: type, original: Function, train_client: Any, *args: Any, **kwargs: Any) -> None:
     original(train_client, *args, **kwargs)
     # The attribute that holds the SDK client has had several names.
     sdk_type = import_module("openai").AsyncOpenAI
@@ -30,22 +30,22 @@ def _init(http_client: type, original: Function, train_client: Any, *args: Any, 
     if not sdks:
         _warn("it holds no AsyncOpenAI")
     for name, sdk in sdks.items():
-        setattr(train_client, name, _moved(sdk, http_client))
+        setattr(train_client, name, _on_aiohttp(sdk, http_client))
 
 
-def _setup(http_client: type, original: Function, *args: Any, **kwargs: Any) -> Any:
-    return _moved(original(*args, **kwargs), http_client)
+def _make_sdk(http_client: type, original: Function, *args: Any, **kwargs: Any) -> Any:
+    return _on_aiohttp(original(*args, **kwargs), http_client)
 
 
-def _moved(sdk: Any, http_client: type) -> Any:
-    """The same SDK client on another HTTP client. The old one has opened no connection, so needs no closing."""
+def _on_aiohttp(sdk: Any, http_client: type) -> Any:
+    """A copy of the OpenAI client that uses aiohttp. The old one has not connected yet, so it needs no closing."""
     import httpx
 
     try:
-        old: Any = sdk._client
+        old = sdk._client
         if isinstance(old, http_client):
             return sdk
-        pool = sdk._client._transport._pool
+        pool = old._transport._pool
         limits = httpx.Limits(
             max_connections=pool._max_connections,
             max_keepalive_connections=pool._max_keepalive_connections,
@@ -71,7 +71,7 @@ def _warn(reason: str) -> None:
 
 
 async def _read_in_bulk(response: Any) -> None:
-    """httpx-aiohttp hands over 16 KiB at a time, which makes a long reply a third dearer, and has no setting for it."""
+    """httpx-aiohttp reads 16 KiB at a time, which costs a third more CPU on a long reply, and has no setting."""
     stream: Any = getattr(response.stream, "_stream", None)
     if hasattr(stream, "CHUNK_SIZE"):
         stream.CHUNK_SIZE = _CHUNK_BYTES

@@ -80,8 +80,13 @@ async def test_a_sample_has_the_loss_mask_and_the_logprobs_of_every_turn(engine,
     assert made.token_ids[made.generated].tolist() == engine.completion * len(TURNS)
     np.testing.assert_array_equal(made.logprobs, np.where(made.generated, -0.5, 0))
     branch.nodes[-1].logprobs = branch.nodes[-1].logprobs[:-1]
-    assert sample(branch).logprobs is None
+    expected = made.logprobs.copy()
+    expected[-len(engine.completion) :] = np.nan
+    np.testing.assert_array_equal(sample(branch).logprobs, expected)
     np.testing.assert_array_equal(sample(branch).generated, made.generated)
+    for node in branch.nodes:
+        node.logprobs = node.logprobs[:0]
+    assert sample(branch).logprobs is None
 
 
 async def test_a_sample_of_a_branch_without_routing(engine, new_conversation):

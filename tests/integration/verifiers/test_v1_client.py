@@ -14,7 +14,7 @@ from installed import BEFORE_0_3_1, CHECKS_LOGPROBS, IS_OLDEST
 from renderers import Qwen3RendererConfig
 
 from routed_experts import MoeLayout
-from routed_experts.verifiers import _aligned, install, uninstall
+from routed_experts.verifiers import _routing, install, uninstall
 
 
 @pytest.mark.parametrize("honours_start", [True, False])
@@ -189,13 +189,13 @@ async def test_a_layout_checks_the_ids(engine, new_conversation):
 
 
 async def test_decoding_stays_off_the_event_loop(new_conversation, monkeypatch):
-    threads, decode = [], _aligned.from_response
+    threads, decode = [], _routing.from_response
 
     def spy(*args, **kwargs):
         threads.append(threading.current_thread())
         return decode(*args, **kwargs)
 
-    monkeypatch.setattr(_aligned, "from_response", spy)
+    monkeypatch.setattr(_routing, "from_response", spy)
     await new_conversation().say(*TURNS)
     assert len(threads) == len(TURNS)
     assert threading.current_thread() not in threads

@@ -1,7 +1,7 @@
 """Installs the drop-in as soon as this process has imported verifiers.
 
 `routed-experts run` puts this folder first on PYTHONPATH, so every Python process under it runs this file as it
-starts. Those can be of any version and environment, so until verifiers is imported the file uses only `os` and `sys`.
+starts. They may be any Python in any environment, so until verifiers is imported this uses only `os` and `sys`.
 """
 
 import os
@@ -19,7 +19,7 @@ _SETTINGS = os.environ.get("ROUTED_EXPERTS_RUN")
 
 
 class _Finder:
-    """Lets the finders behind it find verifiers, and gives it a loader that installs the drop-in afterwards."""
+    """Lets the other finders find verifiers, and wraps the loader that they return."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name != "verifiers":
@@ -35,6 +35,8 @@ class _Finder:
 
 
 class _Loader:
+    """Loads verifiers with its real loader, and then installs the drop-in."""
+
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
 
@@ -65,7 +67,7 @@ def _install() -> None:
 
 
 def _make_importable() -> None:
-    """An environment without routed-experts borrows the launcher's copy, and none of its other packages."""
+    """If this environment lacks routed-experts, imports the launcher's copy, without adding its folder to the path."""
     from importlib import machinery, util
 
     if "routed_experts" in sys.modules or util.find_spec("routed_experts") is not None:
