@@ -49,27 +49,31 @@ class NewTurn:
         return Turn(branch, new_ids, marks, logprobs, rows, len(ids), extra), changed
 
     def overlay_values(self, branch: Turn, trained_from: int) -> tuple[Turn, int]:
-        """Where this turn generated tokens that the branch already holds, its logprobs win.
+        """The branch with this turn's logprobs, where the turn generated tokens that the branch already holds.
 
-        Older branches train the tokens before `trained_from`. A retry may have sampled some of those again, so this
-        also returns the position from which the branch has to be trained now.
+        Older branches train the tokens before `trained_from`. If this turn sampled some of them afresh, as a retry
+        does, this branch must train those too. So the new `trained_from` is returned as well.
         """
         sample = self.sample
         if sample is None or not sample._generated or len(sample) - len(sample._generated) >= branch.end:
             return branch, trained_from
         _, marks, logprobs = branch.arrays()
         new_marks, new_logprobs = self._last_values(len(sample))
-        sampled = np.flatnonzero(new_marks[: branch.end])
-        # A mask may cover the whole conversation. Only its last run is sure to be this turn's own work.
-        last_run = np.flatnonzero(new_marks == GIVEN).max(initial=-1) + 1
-        is_new = (marks[sampled] != SAMPLED) | ((last_run <= sampled) & (sampled < trained_from))
-        taken = sampled[is_new | ~np.isnan(new_logprobs[sampled])]
-        marks[taken], logprobs[taken] = SAMPLED, new_logprobs[taken]
-        branch, later = branch.split(sampled[0])
+        overlap = np.flatnonzero(new_marks[: branch.end])
+
+        # A mask may also mark what earlier turns sampled. Only its last run of true values is surely this turn's.
+        completion_start = np.flatnonzero(new_marks == GIVEN).max(initial=-1) + 1
+        is_retried = (completion_start <= overlap) & (overlap < trained_from)
+        is_fresh = is_retried | (marks[overlap] != SAMPLED)
+        # A token that is only repeated keeps its logprob, unless this turn knows one.
+        replaced = overlap[is_fresh | ~np.isnan(new_logprobs[overlap])]
+        marks[replaced], logprobs[replaced] = SAMPLED, new_logprobs[replaced]
+
+        branch, later = branch.split(overlap[0])
         for turn in later:
             own = slice(branch.end, turn.end)
             branch = replace(turn, parent=branch, marks=marks[own].copy(), logprobs=logprobs[own].copy())
-        return branch, int(sampled[is_new].min(initial=trained_from))
+        return branch, int(overlap[is_fresh].min(initial=trained_from))
 
     def _last_values(self, count: int) -> tuple[NDArray[Any], NDArray[np.float32]]:
         """The marks and the logprobs of the last `count` tokens."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import chain
 from numbers import Integral
 from types import MappingProxyType
 from typing import Any, Literal, Self, Unpack
@@ -22,9 +21,10 @@ from .._values.sources import rows_source
 from .._values.token_ids import frozen_token_ids
 from .._values.token_values import tail_of
 from . import stored
+from .branches import Branches
 from .placing import as_token_ids, place, sample_tokens
 from .stitch import NewTurn
-from .tree import GIVEN, ROOT, SAMPLED, UNKNOWN, Turn, shared_lengths
+from .tree import GIVEN, SAMPLED, UNKNOWN, Turn, shared_lengths
 
 _PICKLE_VERSION = 4
 
@@ -59,25 +59,17 @@ class Trajectory:
             raise RoutingError(f"overlap must be 'first' or 'last', got {overlap!r}", field="overlap", got=overlap)
         self._options = _core.Options(layout=layout, dtype=dtype)
         self._layout, self._overlap = layout, overlap
-        # Oldest first. `samples` trains each from some position on, because older branches train the tokens before it.
-        self._branches, self._trained_from = [ROOT], [0]
-        self._latest = 0
-        # A fork at the last row drops the last token. This is the branch with it, in case the next turn brings it back.
-        self._uncut: Turn | None = None
+        self._branches = Branches()
         # Zero rows with the layers and top_k of the first turn.
         self._columns: RoutedExperts | None = None
         self._changed_rows = 0
 
-    @property
-    def _branch(self) -> Turn:
-        return self._branches[self._latest]
-
     def __len__(self) -> int:
         """The number of rows held."""
-        return self._branch.rows_end
+        return self._branches.latest.rows_end
 
     def __repr__(self) -> str:
-        branches = f", branches={len(self._branches)}" if len(self._branches) > 1 else ""
+        branches = f", branches={len(self._branches.tips)}" if len(self._branches.tips) > 1 else ""
         return f"Trajectory(rows={len(self)}, changed_rows={self._changed_rows}{branches})"
 
     @property
@@ -88,7 +80,7 @@ class Trajectory:
     @property
     def token_ids(self) -> NDArray[np.int32]:
         """The sequence so far, last token included, as a read-only array. It ends where `add` was not given tokens."""
-        return frozen_token_ids(self._branch.arrays()[0])
+        return frozen_token_ids(self._branches.latest.arrays()[0])
 
     def next_start(self, prompt: ArrayLike | int) -> int:
         """The first position whose routing the next request has to ask for.
@@ -104,13 +96,13 @@ class Trajectory:
             AlignmentError: The prompt is shorter than the rows held, and no token ids show where it leaves them.
         """
         if isinstance(prompt, Integral):
-            branch, length, is_checked = self._branch, _core.count(prompt, "prompt"), False
+            branch, length, is_checked = self._branches.latest, _core.count(prompt, "prompt"), False
         else:
             ids = as_token_ids(prompt)
-            lengths = shared_lengths(self._branches, ids)
-            branch, length, shared = self._branches[lengths.index(max(lengths))], len(ids), max(lengths)
-            if is_checked := shared < branch.end:
-                branch = branch.cut(shared)
+            index, shared = self._branches.closest(ids)
+            branch, length = self._branches.tips[index], len(ids)
+            if is_checked := shared[index] < branch.end:
+                branch = branch.cut(shared[index])
         if length < branch.rows_end and not is_checked:
             raise AlignmentError(
                 f"prompt: expected at least the {branch.rows_end} tokens whose rows are held, got {length}. "
@@ -128,9 +120,9 @@ class Trajectory:
             AlignmentError: The answer depends on rows that were added without their tokens.
         """
         ids = as_token_ids(token_ids)
-        (shared,) = shared_lengths([self._branch], ids)
-        if shared == self._branch.end < min(len(self), len(ids)):
-            raise _tokens_unknown(self._branch)
+        (shared,) = shared_lengths([self._branches.latest], ids)
+        if shared == self._branches.latest.end < min(len(self), len(ids)):
+            raise _tokens_unknown(self._branches.latest)
         return min(shared, len(self))
 
     def add(
@@ -166,34 +158,8 @@ class Trajectory:
                 # There are no rows to compare, so this only checks layers and top_k.
                 _core.compare(rows_source(columns, "the trajectory"), rows_source(first), self._options)
         turn = NewTurn(ids, parts, sample, self._options, wins=self._overlap == "last")
-        if ids is None:
-            self._branches[self._latest], changed = turn.laid_over(self._branch)
-        else:
-            changed = self._add_by_tokens(turn, ids)
-        self._uncut, self._columns, self._changed_rows = None, columns, self._changed_rows + changed
-
-    def _add_by_tokens(self, turn: NewTurn, ids: NDArray[Any]) -> int:
-        """Extends a branch or opens one. Returns how many overlapping rows differed."""
-        branches, trained_from = list(self._branches), list(self._trained_from)
-        if self._uncut is not None:
-            branches = [self._uncut.cut(max(len(self), *shared_lengths([self._uncut], ids)))]
-        lengths = shared_lengths(branches, ids)
-        # A tie goes to the oldest branch. A turn that is added twice then meets its first copy, and is trained once.
-        index = lengths.index(shared := max(lengths))
-        if shared < min(branches[index].end, len(ids)):
-            branches.append(branches[index].cut(shared))
-            trained_from.append(shared)
-            index = len(branches) - 1
-        branch, trained_from[index] = turn.overlay_values(branches[index], trained_from[index])
-        branches[index], changed = turn.laid_over(branch)
-        for number, (other, shared) in enumerate(zip(branches, lengths, strict=False)):
-            if shared == len(ids) and number != index:  # this branch holds the whole turn too
-                branches[number], _ = turn.laid_over(turn.overlay_values(other, 0)[0])
-            elif other.rows_end < min(shared, branches[index].rows_end):  # an aborted turn left it short of rows
-                branches[number] = other.with_rows(branches[index].cut(shared).rows_from(other.rows_end))
-        self._branches, self._trained_from = branches, trained_from
-        self._latest = self._latest if lengths[self._latest] == len(ids) else index
-        return changed
+        self._branches, changed = self._branches.with_turn(turn)
+        self._columns, self._changed_rows = columns, self._changed_rows + changed
 
     def fork(self, at: int | None = None) -> Self:
         """A separate trajectory that begins with the first `at` rows and tokens, or all. Nothing is copied.
@@ -203,15 +169,12 @@ class Trajectory:
         Raises:
             AlignmentError: `at` is above the number of rows held.
         """
-        fork, branch = type(self)(self._layout, self._options.dtype, self._overlap), self._branch
-        fork._uncut = self._uncut
-        if at is not None:
-            end = _core.count(at, "at")
-            if end > len(self):
-                problem = f"at must be at most the {len(self)} rows held, got {end}"
-                raise AlignmentError(problem, field="at", expected=len(self), got=end)
-            branch, fork._uncut = branch.cut(end), (self._uncut or branch) if end == len(self) else None
-        fork._branches, fork._columns = [branch], self._columns
+        at = None if at is None else _core.count(at, "at")
+        if at is not None and at > len(self):
+            problem = f"at must be at most the {len(self)} rows held, got {at}"
+            raise AlignmentError(problem, field="at", expected=len(self), got=at)
+        fork = type(self)(self._layout, self._options.dtype, self._overlap)
+        fork._branches, fork._columns = self._branches.fork(at), self._columns
         return fork
 
     def samples(self, **options: Unpack[Options]) -> list[Sample]:
@@ -229,11 +192,11 @@ class Trajectory:
             AlignmentError: Rows were added without their tokens, or tokens without their rows.
             MissingRoutingError: Nothing was added.
         """
-        limit = _core.Options(**self._merged(options)).max_seq_len
+        tips, limit = self._branches.tips, _core.Options(**self._merged(options)).max_seq_len
         return [
             self._sample_of(branch, trained_from, options)
-            for branch, trained_from in zip(self._branches, self._trained_from, strict=True)
-            if len(self._branches) == 1 or branch.arrays()[1][trained_from:limit].any()
+            for branch, trained_from in zip(tips, self._branches.trained_from, strict=True)
+            if len(tips) == 1 or branch.arrays()[1][trained_from:limit].any()
         ]
 
     def sample(self, **options: Unpack[Options]) -> Sample:
@@ -243,16 +206,14 @@ class Trajectory:
             AlignmentError: History was rewritten, so that this would leave out a sampled token other than a turn's
                 last. Use `samples`.
         """
-        lengths = shared_lengths(self._branches, self.token_ids) if len(self._branches) > 1 else []
-        left_out = chain.from_iterable(map(_sampled_from, self._branches, lengths))
-        if (position := min(left_out, default=None)) is not None:
+        if (position := min(self._branches.sampled_elsewhere(), default=None)) is not None:
             raise AlignmentError(
                 f"history was rewritten, so one sample would leave out the token that was sampled at position "
                 f"{position}. Use samples(), which gives one sample for each branch",
                 field="token_ids",
                 position=position,
             )
-        return self._sample_of(self._branch, 0, options)
+        return self._sample_of(self._branches.latest, 0, options)
 
     def _sample_of(self, branch: Turn, trained_from: int, options: Options) -> Sample:
         if branch.end < branch.rows_end:
@@ -300,7 +261,7 @@ class Trajectory:
             AlignmentError: `num_tokens` does not fit the rows.
             MissingRoutingError: No routing was added.
         """
-        return self._joined(self._branch, num_tokens, options)
+        return self._joined(self._branches.latest, num_tokens, options)
 
     def _joined(self, branch: Turn, num_tokens: int, options: Options) -> RoutedExperts:
         parts = branch.rows_from(0) or ([] if self._columns is None else [self._columns])
@@ -311,10 +272,7 @@ class Trajectory:
 
     def __getstate__(self) -> tuple[Any, ...]:
         settings = self._layout, self._options.dtype, self._overlap
-        records, numbers = stored.flatten([*self._branches, self._uncut or ROOT])
-        branches, uncut = [numbers[branch] for branch in self._branches], self._uncut and numbers[self._uncut]
-        tree = records, branches, self._trained_from, self._latest, uncut
-        return _PICKLE_VERSION, settings, self._columns, tree, self._changed_rows
+        return _PICKLE_VERSION, settings, self._columns, stored.to_plain(self._branches), self._changed_rows
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         version, settings, columns, *rest = state
@@ -323,11 +281,10 @@ class Trajectory:
         self._columns = columns
         if version < 4:
             rows, token_ids, self._changed_rows, *values = rest
-            self._branches[0], self._uncut = stored.old_branch(rows, token_ids, *values)
+            self._branches = stored.from_one_sequence(rows, token_ids, *values)
         else:
-            (records, branches, self._trained_from, self._latest, uncut), self._changed_rows = rest
-            turns = stored.unflatten(records)
-            self._branches, self._uncut = [turns[number] for number in branches], turns[uncut] if uncut else None
+            plain, self._changed_rows = rest
+            self._branches = stored.from_plain(*plain)
 
 
 def _ends_with_unmarked_filler(branch: Turn) -> bool:
@@ -336,13 +293,6 @@ def _ends_with_unmarked_filler(branch: Turn) -> bool:
     if end < 2 or np.count_nonzero(last := np.asarray(branch.rows_from(end - 1)[0])):
         return False
     return last.shape[2] > 1 and bool(np.asarray(branch.rows_from(end - 2)[0])[0].any())
-
-
-def _sampled_from(branch: Turn, start: int) -> set[int]:
-    """The positions from `start` on that the branch sampled, without each turn's last token."""
-    before, turns = branch.split(start)
-    positions = before.end + np.flatnonzero(np.concatenate([ROOT.marks, *(turn.marks for turn in turns)]) == SAMPLED)
-    return set(positions[positions >= start].tolist()) - {turn.length - 1 for turn in turns}
 
 
 def _tokens_unknown(branch: Turn) -> AlignmentError:
