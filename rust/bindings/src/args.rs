@@ -164,7 +164,7 @@ impl Options {
             fill_missing: match on_missing {
                 "raise" => false,
                 "fill" => true,
-                other => fail!(Usage, "on_missing must be 'raise' or 'fill', got '{other}'"),
+                other => fail!(Usage { field: "on_missing" }, "on_missing must be 'raise' or 'fill', got '{other}'"),
             },
             allow_surplus,
             layout,
@@ -178,6 +178,11 @@ impl Options {
     #[getter]
     fn max_seq_len(&self) -> Option<usize> {
         self.0.max_seq_len
+    }
+
+    #[getter]
+    fn fills_missing(&self) -> bool {
+        self.0.fill_missing
     }
 
     #[getter]

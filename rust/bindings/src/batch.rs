@@ -123,9 +123,10 @@ impl BatchPlan {
             layout,
         };
         let samples = read_list(sources, |index, source| {
-            let tokens = token_ids.get_item(index)?;
+            let (tokens, (parts, routed_until)) = (token_ids.get_item(index)?, read_parts(source, index)?);
             Ok(Sample {
-                parts: read_parts(source, index)?,
+                parts,
+                routed_until,
                 token_ids: (!tokens.is_none()).then(|| borrow(&tokens, "token_ids")).transpose()?,
             })
         })?;
@@ -155,17 +156,24 @@ impl BatchPlan {
     }
 }
 
-fn read_parts(routing: &Any<'_>, index: usize) -> Result<Vec<core::Source>> {
+/// A sample's parts, and the position up to which their rows are known to be routed.
+fn read_parts(routing: &Any<'_>, index: usize) -> Result<(Vec<core::Source>, usize)> {
     if let Ok(source) = routing.cast::<Source>() {
-        return Ok(vec![source.get().0.clone()]);
+        return Ok((vec![source.get().0.clone()], 0));
     }
     let (given, field) = (routing.cast::<PyTuple>().map_err(PyErr::from)?, format!("sample {index}"));
-    let mut parts = Vec::new();
+    let (mut parts, mut routed_until) = (Vec::new(), None);
     parts.try_reserve_exact(given.len()).map_err(Error::from)?;
     for part in given {
-        parts.push(part.cast::<Rows>().map_err(PyErr::from)?.get().source(&field)?);
+        let rows = part.cast::<Rows>().map_err(PyErr::from)?.get();
+        let source = rows.source(&field)?;
+        // A part adds to the count only if every row before it is known.
+        if routed_until.is_none_or(|position| position == source.origin()) {
+            routed_until = Some(source.origin() + rows.routed_rows);
+        }
+        parts.push(source);
     }
-    Ok(parts)
+    Ok((parts, routed_until.unwrap_or(0)))
 }
 
 fn total(pad_to: Option<&Any<'_>>, multiple: &Any<'_>) -> Result<Total> {

@@ -8,31 +8,41 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use routed_experts_core::{self as core, IdType, Memory, Shape, Storage, View, fail};
+use pyo3::types::PyBytes;
+use routed_experts_core::{self as core, IdType, Memory, RoutedRows, RowFormat, Shape, Storage, View, fail};
 
-use crate::Any;
 use crate::errors::Result;
-use crate::foreign::Buffer;
+use crate::foreign::{Buffer, exporter_of};
+use crate::{Any, detach_if_large};
 
-/// Flat bytes that the core allocated.
+/// Flat bytes that the core allocated, or a `bytes` of ids together with what is known about its rows.
 #[pyclass(frozen, module = "routed_experts._core")]
 pub struct OwnedBytes {
-    /// Never touched again. Writable memory has no other holder, so `bytes` is the only way to it.
-    _storage: View,
+    /// Only keeps the memory alive. Writable memory has no other holder, so `bytes` is the only way to it.
+    _owner: Box<dyn Send + Sync>,
     bytes: AtomicPtr<u8>,
     size: usize,
     writable: bool,
+    routed: Option<RoutedRows>,
 }
 
 impl OwnedBytes {
     pub fn new(mut storage: Storage, writable: bool) -> Self {
         let (size, bytes) = (storage.bytes().len(), AtomicPtr::new(storage.bytes_mut().as_mut_ptr()));
-        Self { _storage: storage.into(), bytes, size, writable }
+        Self { _owner: Box::new(storage), bytes, size, writable, routed: None }
     }
 
     pub fn read_only(view: View) -> Self {
         let (size, bytes) = (view.bytes().len(), AtomicPtr::new(view.bytes().as_ptr().cast_mut()));
-        Self { _storage: view, bytes, size, writable: false }
+        Self { routed: view.routed.clone(), _owner: Box::new(view), bytes, size, writable: false }
+    }
+
+    /// Shares the memory of `ids`, and looks once at which of its rows are routed.
+    fn sharing(ids: &Bound<'_, PyBytes>, format: RowFormat) -> Self {
+        let contents = ids.as_bytes();
+        let routed = Some(detach_if_large(ids.py(), contents.len(), || RoutedRows::find(contents, format)));
+        let (size, bytes) = (contents.len(), AtomicPtr::new(contents.as_ptr().cast_mut()));
+        Self { _owner: Box::new(ids.clone().unbind()), bytes, size, writable: false, routed }
     }
 }
 
@@ -59,6 +69,8 @@ pub fn release_pool() -> usize {
 pub struct Rows {
     buffer: Arc<Buffer>,
     id_type: IdType,
+    /// How many of the first rows are known to be routed. Zero for memory that could change.
+    pub routed_rows: usize,
     dims: [isize; 3],
     strides: [isize; 3],
     format: &'static CStr,
@@ -90,16 +102,37 @@ impl Rows {
 #[pymethods]
 impl Rows {
     #[new]
-    fn new(bytes: Any<'_>, shape: (usize, usize, usize), dtype: &str, start: usize, padding: usize) -> Result<Self> {
+    fn new(
+        mut bytes: Any<'_>,
+        shape: (usize, usize, usize),
+        dtype: &str,
+        start: usize,
+        padding: usize,
+    ) -> Result<Self> {
         let (rows, layers, top_k) = shape;
         let id_type = IdType::parse(dtype.as_bytes(), IdType::STORED)?;
-        let (buffer, width) = (Buffer::new(&bytes, "data")?, id_type.width());
-        if buffer.size() != Shape::new(rows, layers, top_k)?.ids() * width {
+        let (mut buffer, checked_shape) = (Buffer::new(&bytes, "data")?, Shape::new(rows, layers, top_k)?);
+        let (width, row_format) = (id_type.width(), RowFormat::new(checked_shape, id_type));
+        if buffer.size() != checked_shape.ids() * width {
             fail!(Format, "data: {} bytes do not match shape {shape:?}", buffer.size());
+        }
+        let (mut exporter, mut routed_rows) = (exporter_of(&bytes)?, 0);
+        // Views are cut from `_bytes`. So a `bytes` is wrapped, for them to find what is known about its rows.
+        if let Ok(whole) = exporter.cast_exact::<PyBytes>()
+            && whole.as_bytes().len() == buffer.size()
+        {
+            exporter = Bound::new(bytes.py(), OwnedBytes::sharing(whole, row_format))?.into_any();
+            bytes = exporter.clone();
+        }
+        if let Ok(OwnedBytes { writable: false, routed, .. }) = exporter.cast_exact().map(Bound::get) {
+            // SAFETY: a read-only `OwnedBytes` never writes to its memory, and refuses to export it for writing.
+            unsafe { buffer.assume_stable() };
+            routed_rows = routed.as_ref().map_or(0, |known| known.rows_from(buffer.as_ptr().addr(), row_format));
         }
         Ok(Self {
             buffer: Arc::new(buffer),
             id_type,
+            routed_rows: routed_rows.min(rows),
             dims: [rows, layers, top_k].map(|dim| dim as isize),
             strides: [layers * top_k * width, top_k * width, width].map(|stride| stride as isize),
             format: if id_type == IdType::I16 { c"h" } else { c"B" },

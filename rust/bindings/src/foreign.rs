@@ -25,6 +25,14 @@ pub fn borrow(object: &Any<'_>, field: &str) -> Result<Arc<dyn Memory>> {
     Ok(Arc::new(Str(text)))
 }
 
+/// The object whose memory a buffer shows: a memoryview's base, or else the object itself.
+pub fn exporter_of<'py>(object: &Any<'py>) -> PyResult<Any<'py>> {
+    match object.cast_exact::<PyMemoryView>() {
+        Ok(view) => view.getattr(intern!(object.py(), "obj")),
+        Err(_) => Ok(object.clone()),
+    }
+}
+
 struct Str(PyBackedStr);
 
 impl Memory for Str {
@@ -56,11 +64,15 @@ impl Buffer {
             }
         };
         // A read-only flag proves nothing: the view may wrap memory that another thread can write.
-        let owner = match object.cast_exact::<PyMemoryView>() {
-            Ok(view) => view.getattr(intern!(object.py(), "obj"))?,
-            Err(_) => object.clone(),
-        };
-        Ok(Self { export, is_stable: owner.is_exact_instance_of::<PyBytes>() })
+        Ok(Self { export, is_stable: exporter_of(object)?.is_exact_instance_of::<PyBytes>() })
+    }
+
+    /// Lets the bytes be read in place, as those of a `bytes` are.
+    ///
+    /// # Safety
+    /// The exporter must never change them, nor lend them for writing.
+    pub unsafe fn assume_stable(&mut self) {
+        self.is_stable = true;
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
@@ -90,7 +102,7 @@ impl Memory for Buffer {
     }
 
     fn stable(&self) -> Option<&[u8]> {
-        // SAFETY: the export is held, contiguous and `size()` bytes long, and `bytes` never changes.
+        // SAFETY: the export is held, contiguous and `size()` bytes long, and a stable one never changes.
         self.is_stable.then(|| unsafe { std::slice::from_raw_parts(self.as_ptr(), self.size()) })
     }
 

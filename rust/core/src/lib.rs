@@ -29,6 +29,7 @@ pub use model::filler::Filler;
 pub use model::ids::IdType;
 pub use model::layout::Layout;
 pub use model::options::Options;
+pub use model::routed::{RoutedRows, RowFormat};
 pub use model::shape::Shape;
 pub use runtime::release_pool;
 pub use runtime::storage::{Storage, View};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::dense::routed_dense_layers;
 use super::stuck::{EqualRuns, same_row, shortest_stuck_run};
-use crate::arch::CleanCheck;
+use crate::arch::CellCheck;
 use crate::decode::read::BlockReader;
 use crate::model::columns::{Columns, repeated_id};
 use crate::model::fallible::{filled_vec, try_push};
@@ -100,7 +100,7 @@ struct Checker<'a> {
     layout: &'a Layout,
     shape: Shape,
     columns: Columns,
-    clean: CleanCheck,
+    clean: CellCheck,
     /// The length from which a run of equal rows is a problem.
     stuck_from: usize,
 }
@@ -109,7 +109,7 @@ impl<'a> Checker<'a> {
     fn new(source: &Source, layout: &'a Layout) -> Result<Self> {
         let (shape, columns) = (source.shape, Columns::new(&source.field, source.shape, Some(layout))?);
         let block_rows = (BLOCK_IDS / shape.row_ids()).min(shape.rows()).max(1);
-        let clean = CleanCheck::new(columns.is_moe.iter().copied(), block_rows, shape.top_k(), layout.num_experts())?;
+        let clean = CellCheck::new(columns.is_moe.iter().copied(), block_rows, shape.top_k(), layout.num_experts())?;
         Ok(Self { layout, shape, columns, clean, stuck_from: shortest_stuck_run(layout).unwrap_or(usize::MAX) })
     }
 
@@ -123,12 +123,12 @@ impl<'a> Checker<'a> {
             reader.read((rows.start - 1) * row_ids, &mut before)?;
         }
         reader.visit_blocks(rows, |first_row, ids| {
-            let (is_clean, mut previous) = (self.clean.passes(ids), before.as_slice());
-            if is_clean {
+            let (cells_are_valid, mut previous) = (self.clean.passes(ids), before.as_slice());
+            if cells_are_valid {
                 found.covered += ids.len() / row_ids * self.layout.moe_layers().len();
             }
             for (position, row) in (reader.origin + first_row..).zip(ids.chunks_exact(row_ids)) {
-                let is_valid = is_clean || self.check_row(position, row, &mut faults, &mut found)?;
+                let is_valid = cells_are_valid || self.check_row(position, row, &mut faults, &mut found)?;
                 if is_valid && same_row(&self.columns, previous, row) {
                     equal.add(position - 1..position + 1, self.stuck_from)?;
                 }

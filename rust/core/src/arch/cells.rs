@@ -1,12 +1,11 @@
 //! A quick test of many cells at once. A cell is the `top_k` ids of one token in one layer.
 
-use multiversion::multiversion;
-
 use super::Top8;
+use super::loops::cells_are_valid;
 use crate::Result;
 
 /// Tests that all ids are in range and that no MoE cell repeats one.
-pub struct CleanCheck {
+pub struct CellCheck {
     /// For each id, how many follow it in its cell. Zero throughout a dense layer's cell.
     followers: Vec<u16>,
     top_k: usize,
@@ -14,7 +13,7 @@ pub struct CleanCheck {
     kernel: Option<Top8>,
 }
 
-impl CleanCheck {
+impl CellCheck {
     /// `is_moe` has a flag for each cell, and starts again where the ids go on. It must not be empty. The
     /// test is fastest for about `times` repeats of it.
     pub fn new(is_moe: impl Iterator<Item = bool>, times: usize, top_k: usize, num_experts: usize) -> Result<Self> {
@@ -31,23 +30,8 @@ impl CleanCheck {
 
     pub fn passes(&self, ids: &[i16]) -> bool {
         ids.chunks(self.followers.len()).all(|ids| match self.kernel {
-            Some(kernel) => kernel.is_clean(ids, &self.followers, self.num_experts),
-            None => is_clean(ids, &self.followers, self.top_k, self.num_experts),
+            Some(kernel) => kernel.cells_are_valid(ids, &self.followers, self.num_experts),
+            None => cells_are_valid(ids, &self.followers, self.top_k, self.num_experts),
         })
     }
-}
-
-/// The block is compared with itself at every distance below `top_k`, which vectorises whatever `top_k` is.
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
-pub(super) fn is_clean(ids: &[i16], followers: &[u16], top_k: usize, num_experts: u16) -> bool {
-    // As unsigned, -1 is above every expert.
-    let highest = ids.iter().fold(0, |highest, &id| highest.max(id as u16));
-    let mut nearest = u16::MAX;
-    for distance in 1..top_k {
-        for ((&id, &other), &followers) in ids.iter().zip(&ids[distance..]).zip(followers) {
-            let outside_cell = (distance as u16).saturating_sub(followers);
-            nearest = nearest.min((id ^ other) as u16 | outside_cell);
-        }
-    }
-    highest < num_experts && nearest != 0
 }

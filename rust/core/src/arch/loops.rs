@@ -26,3 +26,20 @@ pub fn convert<S: Id, D: Id>(from: &[S], to: &mut [D]) -> (S, S) {
     }
     (low, high)
 }
+
+/// Whether all ids are below `num_experts`, and no cell repeats one. `followers` is as in `CellCheck`.
+///
+/// The block is compared with itself at every distance below `top_k`, which vectorises whatever `top_k` is.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
+pub(super) fn cells_are_valid(ids: &[i16], followers: &[u16], top_k: usize, num_experts: u16) -> bool {
+    // As unsigned, -1 is above every expert.
+    let highest = ids.iter().fold(0, |highest, &id| highest.max(id as u16));
+    let mut nearest = u16::MAX;
+    for distance in 1..top_k {
+        for ((&id, &other), &followers) in ids.iter().zip(&ids[distance..]).zip(followers) {
+            let outside_cell = (distance as u16).saturating_sub(followers);
+            nearest = nearest.min((id ^ other) as u16 | outside_cell);
+        }
+    }
+    highest < num_experts && nearest != 0
+}

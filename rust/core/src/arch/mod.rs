@@ -7,16 +7,18 @@ mod pages;
 #[cfg(not(target_arch = "x86_64"))]
 mod portable;
 mod spread;
+mod tile;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
-pub use cells::CleanCheck;
+pub use cells::CellCheck;
 pub use engine::{decode_base64, encode_base64};
 pub use loops::{convert, extremes};
 pub use pages::{advise_huge_pages, resize_in_place};
 #[cfg(not(target_arch = "x86_64"))]
 pub use portable::{Kernel, Top8, widen_layers_past_cache, widen_past_cache};
-pub use spread::{Cells, Spread, Target};
+pub use spread::Spread;
+pub use tile::{Target, Tile};
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::{Kernel, Top8, widen_layers_past_cache, widen_past_cache};
 

@@ -1,7 +1,7 @@
 //! The same face for processors that have no vector code of ours.
 
 use super::convert;
-use super::spread::{Cells, Target, widen_layers};
+use super::tile::{Target, Tile, widen_layers};
 use crate::IdType;
 use crate::model::ids::Id;
 
@@ -36,17 +36,11 @@ impl Top8 {
         None
     }
 
-    pub fn is_clean(self, _ids: &[i16], _followers: &[u16], _num_experts: u16) -> bool {
+    pub fn cells_are_valid(self, _ids: &[i16], _followers: &[u16], _num_experts: u16) -> bool {
         match self {}
     }
 
-    pub fn spread<D: Id>(
-        self,
-        _tile: &[i16],
-        _cells: Cells<'_>,
-        _target: Target<'_, '_, D>,
-        _num_experts: u16,
-    ) -> bool {
+    pub fn spread<D: Id>(self, _tile: Tile<'_>, _target: Target<'_, '_, D>, _num_experts: u16) -> bool {
         match self {}
     }
 }

@@ -3,18 +3,21 @@
 //! The work goes by *tiles* of a few rows, which stay in the first-level cache while they are gathered
 //! from the sources, checked, and spread over the layers.
 
+use std::ops::Range;
+
 use super::BatchPlan;
 use super::by_token::{check_fits, half_missing, invalid};
 use super::gather::Gather;
 use super::plan::Transfer;
-use crate::Result;
-use crate::arch::{Cells, Spread, Target};
+use crate::arch::{Spread, Target, Tile};
 use crate::decode::read::BlockReader;
 use crate::model::columns::repeated_id;
 use crate::model::fallible::filled_vec;
 use crate::model::ids::{Id, MISSING};
 use crate::model::layout::LayerKind;
 use crate::runtime::threads::{TASK_BYTES, Workers, ranges};
+use crate::wire::source::Encoding;
+use crate::{IdType, Result};
 
 /// A tile has about this many ids, but at least `MIN_TILE_ROWS`, so that each layer gets many whole cache lines.
 const TILE_IDS: usize = 6 << 10;
@@ -35,37 +38,54 @@ impl BatchPlan {
         let tile_rows = tile_rows.min(mask.len());
         let task_rows = (2 * TASK_BYTES / (self.row_ids() * size_of::<D>())).max(1).next_multiple_of(tile_rows);
         let experts = (self.options.layout.num_experts() as i128).min(D::MAX.into() + 1) as usize;
-        let cells = Cells { width: gather.width, starts: &gather.starts, top_k };
-        let spread = Spread::new(cells, tile_rows, experts)?;
+        let spread = Spread::new(tile_rows * self.kept.len(), top_k, experts)?;
 
         let mut parts = parts_by_task(ids, mask.len() * top_k, task_rows * top_k)?;
         let tasks = parts.chunks_mut(self.kept.len()).zip(mask.chunks_mut(task_rows)).enumerate();
         workers.run(tasks, |(task, (layers, mask))| -> Result<()> {
-            let mut tile = filled_vec(0, tile_rows * gather.width)?;
-            let (mut as_sent, mut picked, mut upcoming) = (Vec::new(), Vec::new(), Vec::new());
+            let (mut gathered, mut as_sent, mut picked) = (Vec::new(), Vec::new(), Vec::new());
+            let mut upcoming = Vec::new();
             upcoming.try_reserve_exact(tile_rows * gather.spans())?;
             for rows in ranges(0..mask.len(), tile_rows) {
                 let (first, mask) = (task * task_rows + rows.start, &mut mask[rows.clone()]);
-                if !self.read_tile(&gather, first, mask, &mut tile, &mut as_sent)? {
-                    continue;
-                }
+                let tile = if let Some(ids) = self.rows_in_place(first..first + mask.len()) {
+                    mask.fill(1);
+                    Tile { ids, width: self.shape.row_ids(), starts: &gather.starts_in_source, top_k }
+                } else {
+                    if gathered.is_empty() {
+                        gathered = filled_vec(0, tile_rows * gather.width)?;
+                    }
+                    if !self.gather_tile(&gather, first, mask, &mut gathered, &mut as_sent)? {
+                        continue;
+                    }
+                    Tile { ids: &gathered, width: gather.width, starts: &gather.starts, top_k }
+                };
                 upcoming.clear();
                 for next in self.transfers(first + tile_rows..first + 2 * tile_rows) {
                     gather.list_addresses(next.source, next.rows, &mut upcoming);
                 }
                 let target =
                     Target { layers, ids: rows.start * top_k..rows.end * top_k, bypass_cache, upcoming: &upcoming };
-                if !spread.write(&tile, &mut picked, target)? {
-                    self.check_tile::<D>(first, &tile, cells, mask)?;
+                if !spread.write(tile, &mut picked, target)? {
+                    self.check_tile::<D>(first, tile, mask)?;
                 }
             }
             Ok(())
         })
     }
 
+    /// The source's own ids for these rows of the output, if one source holds them all, as int16 that cannot change.
+    fn rows_in_place(&self, output_rows: Range<usize>) -> Option<&[i16]> {
+        let Transfer { source, rows, .. } = self.transfers(output_rows.clone()).next()?;
+        let is_plain = source.id_type == IdType::I16 && matches!(source.encoding, Encoding::Raw);
+        let bytes = source.memory.stable().filter(|_| is_plain && rows.len() == output_rows.len())?;
+        let (ids, row_ids) = (bytemuck::try_cast_slice(bytes).ok()?, self.shape.row_ids());
+        Some(&ids[rows.start * row_ids..rows.end * row_ids])
+    }
+
     /// Reads the output's rows from `first` on, and sets `mask` for those that a source holds. Says
     /// whether there are any.
-    fn read_tile(
+    fn gather_tile(
         &self,
         gather: &Gather,
         first: usize,
@@ -74,7 +94,7 @@ impl BatchPlan {
         scratch: &mut Vec<u64>,
     ) -> Result<bool> {
         let (width, mut held) = (gather.width, 0);
-        for Transfer { source, rows, destination } in self.transfers(first..first + mask.len()) {
+        for Transfer { source, rows, destination, .. } in self.transfers(first..first + mask.len()) {
             gather.read(
                 source,
                 rows.start,
@@ -95,12 +115,12 @@ impl BatchPlan {
     }
 
     /// Goes through a tile that is not clean: each row is real, absent, or an error.
-    fn check_tile<D: Id>(&self, first: usize, tile: &[i16], cells: Cells<'_>, mask: &mut [u8]) -> Result<()> {
+    fn check_tile<D: Id>(&self, first: usize, tile: Tile<'_>, mask: &mut [u8]) -> Result<()> {
         let mut whole_row = filled_vec(0, self.shape.row_ids())?;
-        for Transfer { source, rows, destination } in self.transfers(first..first + mask.len()) {
+        for Transfer { source, rows, destination, .. } in self.transfers(first..first + mask.len()) {
             let reader = BlockReader::new(source, Some(&self.options.layout))?;
             for (row, index) in rows.zip(destination - first..) {
-                let cell = |layer: usize| &tile[index * cells.width + cells.starts[layer]..][..cells.top_k];
+                let cell = |layer: usize| tile.cell(index, layer);
                 let may_be_absent = (0..self.kept.len()).all(|layer| self.columns.is_blank(cell(layer)));
                 if may_be_absent && !self.read_whole_row(source, row, &mut whole_row)? {
                     mask[index] = 0;

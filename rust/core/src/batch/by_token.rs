@@ -18,7 +18,7 @@ impl BatchPlan {
         let tasks = ids.chunks_mut(task_rows * row_ids).zip(mask.chunks_mut(task_rows)).enumerate();
         workers.run(tasks, |(task, (ids, mask))| {
             let first = task * task_rows;
-            for Transfer { source, rows, destination } in self.transfers(first..first + mask.len()) {
+            for Transfer { source, rows, destination, .. } in self.transfers(first..first + mask.len()) {
                 let reader = BlockReader::new(source, Some(&self.options.layout))?;
                 reader.visit_blocks(rows.clone(), |first_row, block| {
                     let (at, count) =

@@ -18,6 +18,8 @@ pub(super) struct Gather {
     pub width: usize,
     /// Where each wanted column begins in a gathered row.
     pub starts: Vec<usize>,
+    /// Where each wanted column begins in a row of the source.
+    pub starts_in_source: Vec<usize>,
 }
 
 impl Gather {
@@ -43,7 +45,8 @@ impl Gather {
         let mut starts = Vec::new();
         starts.try_reserve_exact(columns.len())?;
         starts.extend(columns.iter().filter_map(|&column| start_of[column]));
-        Ok(Self { spans, width, starts })
+        let starts_in_source = columns.iter().map(|column| column * top_k).collect();
+        Ok(Self { spans, width, starts, starts_in_source })
     }
 
     /// Fills `out` with gathered rows, from `first_row` on. The ids are not checked, but one that int16

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::BatchPlan;
-use super::plan::Transfer;
+use super::plan::{Sample, Transfer};
 use crate::decode::read::BlockReader;
 use crate::model::fallible::filled_vec;
 use crate::runtime::threads::{Workers, ranges};
@@ -26,19 +26,33 @@ impl BatchPlan {
         }
     }
 
-    /// Looks at every row of every sample, also those that the output does not hold. So all ranks raise the
+    /// Fails at the first missing row of any sample, whether or not the output holds it. So all ranks raise the
     /// same error, and none is left waiting for another.
-    pub(super) fn refuse_missing_rows(&self) -> Result<()> {
-        let lengths = self.geometry.lengths();
-        let tasks = self.samples.iter().zip(lengths).flat_map(|(sample, &tokens)| {
-            sample.parts.iter().flat_map(move |part| {
-                let needed = tokens.saturating_sub(1 + part.origin()).min(part.real_rows());
-                ranges(0..needed, TASK_ROWS).map(move |rows| (part, rows))
+    ///
+    /// Rows that are known to be routed are skipped, unless a missing row was `seen` while copying. Then every row is
+    /// searched, in case someone has written to read-only memory, as torch allows.
+    pub(super) fn refuse_missing_rows(&self, seen: bool) -> Result<()> {
+        let searches = self.samples.iter().zip(self.geometry.lengths()).flat_map(|(sample, &tokens)| {
+            sample.parts.iter().map(move |part| {
+                let (first, rows) = (if seen { 0 } else { self.known_rows(sample, part) }, needed_rows(part, tokens));
+                (sample, tokens, part, first.min(rows)..rows)
             })
         });
-        Workers::new(None, lengths.iter().sum::<usize>().saturating_mul(PROBE_COST_BYTES)).run(tasks, |(part, rows)| {
+        let cost = searches.clone().map(|(.., rows)| rows.len()).sum::<usize>().saturating_mul(PROBE_COST_BYTES);
+        let tasks = searches.flat_map(|(sample, tokens, part, rows)| {
+            ranges(rows, TASK_ROWS).map(move |rows| (sample, tokens, part, rows))
+        });
+        Workers::new(None, cost).run(tasks, |(sample, tokens, part, rows)| {
             Probe::new(self)?.visit_absent_rows(part, rows, |row| {
                 let (field, position) = (&part.field, part.origin() + row);
+                // Filling would train without replay and hide that, so this error gives no such advice.
+                if position == sample.real_positions().start && self.is_all_zeros(sample, tokens)? {
+                    fail!(
+                        Missing { field: field, position: position },
+                        "{field}: all of its rows are zeros, so the server's MoE kernel captured no routing. Start the \
+                         server with an MoE backend that does: for SGLang, choose another --moe-runner-backend"
+                    );
+                }
                 fail!(
                     Missing { field: field, position: position, remedy: "own_choice" },
                     "{field}: the row at position {position} is missing: it is all -1 or all zeros"
@@ -47,13 +61,35 @@ impl BatchPlan {
         })
     }
 
-    /// Sets `mask` when there is no router's layer to copy. So every pipeline stage gets the same mask.
+    /// How many of the first rows of a sample's `part` are known not to be missing, without reading them.
+    fn known_rows(&self, sample: &Sample, part: &Source) -> usize {
+        let last_column_is_moe = self.columns.is_moe.last() == Some(&true);
+        if last_column_is_moe { sample.routed_until.saturating_sub(part.origin()) } else { 0 }
+    }
+
+    /// Whether the MoE layers hold nothing but zeros, in every row that a sample of this many tokens needs.
+    #[cold]
+    fn is_all_zeros(&self, sample: &Sample, tokens: usize) -> Result<bool> {
+        let mut ids = filled_vec(0, self.shape.row_ids())?;
+        for part in &sample.parts {
+            for row in 0..needed_rows(part, tokens) {
+                self.read_whole_row(part, row, &mut ids)?;
+                if !self.columns.cells(&ids).all(|(_, cell)| self.columns.is_uncaptured(cell)) {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// Sets `mask` for a shard without layers, so that every pipeline stage gets the same mask.
     pub(super) fn mark_by_probing(&self, mask: &mut [u8]) -> Result<()> {
         let mut probe = Probe::new(self)?;
-        for Transfer { source, rows, destination } in self.transfers(0..mask.len()) {
+        for Transfer { sample, source, rows, destination } in self.transfers(0..mask.len()) {
             let mask = &mut mask[destination..][..rows.len()];
             mask.fill(1);
-            probe.visit_absent_rows(source, rows.clone(), |row| {
+            let unknown = self.known_rows(sample, source).clamp(rows.start, rows.end)..rows.end;
+            probe.visit_absent_rows(source, unknown, |row| {
                 mask[row - rows.start] = 0;
                 Ok(())
             })?;
@@ -66,6 +102,11 @@ impl BatchPlan {
         BlockReader::new(source, Some(&self.lenient))?.read(row * out.len(), out)?;
         Ok(!self.columns.is_absent(out))
     }
+}
+
+/// How many rows of `part` belong to tokens before the sample's last, which needs no row.
+fn needed_rows(part: &Source, tokens: usize) -> usize {
+    tokens.saturating_sub(1 + part.origin()).min(part.real_rows())
 }
 
 /// Reads up to eight bytes of one router's cell in each row. Whatever the type of the ids, the bytes of a blank cell

@@ -13,6 +13,8 @@ use crate::{Filler, IdType, Layout, Memory, Result, Shape, Source, Storage, fail
 pub struct Sample {
     /// The routing, as consecutive parts of which only the last has filler. Empty if there is none.
     pub parts: Vec<Source>,
+    /// Every row before this position is known to have a routed last cell: see [`RoutedRows`](crate::RoutedRows).
+    pub routed_until: usize,
     /// The whole sequence, as int32.
     pub token_ids: Option<Arc<dyn Memory>>,
 }
@@ -52,6 +54,7 @@ pub struct BatchPlan {
 
 /// The rows of a source that a run needs.
 pub(super) struct Transfer<'a> {
+    pub sample: &'a Sample,
     pub source: &'a Source,
     pub rows: Range<usize>,
     pub destination: usize,
@@ -108,7 +111,7 @@ impl BatchPlan {
 
     /// Refuses an output at these addresses if a sample lies there, because writing would change it.
     pub fn check_apart_from(&self, out: Range<usize>) -> Result<()> {
-        for (index, Sample { parts, token_ids }) in self.samples.iter().enumerate() {
+        for (index, Sample { parts, token_ids, .. }) in self.samples.iter().enumerate() {
             for memory in parts.iter().map(|part| &part.memory).chain(token_ids) {
                 let Some(start) = memory.address().map(<*const u8>::addr) else { continue };
                 if start.max(out.start) < (start + memory.size()).min(out.end) {
@@ -135,8 +138,9 @@ impl BatchPlan {
         }?;
         self.mark_missing(mask, missing);
         // A shard's flags say nothing of the other ranks' rows.
-        if !self.options.fill_missing && (self.options.order == Order::ByLayer || missing.contains(&1)) {
-            self.refuse_missing_rows()?;
+        let has_missing = memchr::memchr(1, missing).is_some();
+        if !self.options.fill_missing && (self.options.order == Order::ByLayer || has_missing) {
+            self.refuse_missing_rows(has_missing)?;
         }
         Ok(flags)
     }
@@ -163,12 +167,13 @@ impl BatchPlan {
     /// What the sources hold for `rows` of the output, in order.
     pub(super) fn transfers(&self, rows: Range<usize>) -> impl Iterator<Item = Transfer<'_>> {
         self.geometry.runs_within(rows).filter(|run| !run.is_padding).flat_map(|run: Run| {
-            let (parts, run_end) = (self.samples[run.sample].parts_from(run.position), run.position + run.rows);
+            let sample = &self.samples[run.sample];
+            let (parts, run_end) = (sample.parts_from(run.position), run.position + run.rows);
             parts.iter().take_while(move |part| part.origin() < run_end).filter_map(move |source| {
                 let origin = source.origin();
                 let (first, end) = (run.position.max(origin), run_end.min(real_end(source)));
                 let destination = run.destination + first - run.position;
-                (first < end).then(|| Transfer { source, rows: first - origin..end - origin, destination })
+                (first < end).then(|| Transfer { sample, source, rows: first - origin..end - origin, destination })
             })
         })
     }

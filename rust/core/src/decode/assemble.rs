@@ -1,12 +1,14 @@
 //! Decodes a plan into one allocation.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::decode::read::BlockReader;
 use crate::model::ids::Id;
 use crate::runtime::storage::BEYOND_CACHE;
 use crate::runtime::threads::{TASK_BYTES, Workers};
-use crate::{Filler, IdType, Options, Result, Shape, Source, Storage, View, fail};
+use crate::{Filler, IdType, Options, Result, RoutedRows, RowFormat, Shape, Source, Storage, View, fail};
 
 pub struct Routing {
     pub storage: View,
@@ -93,9 +95,14 @@ pub fn assemble(plan: &DecodePlan<'_>, options: &Options) -> Result<Routing> {
         }
     }
     let storage = match (already_decoded(plan, options), options.dtype) {
-        (Some(view), _) => view,
-        (None, IdType::U8) => decode::<u8>(plan, options, bytes)?.into(),
-        (None, IdType::I16) => decode::<i16>(plan, options, bytes)?.into(),
+        (Some(mut view), dtype) => {
+            // Text that came in pieces was decoded without regard to its rows, so they are looked at now.
+            let find = || RoutedRows::find(view.bytes(), RowFormat::new(shape, dtype));
+            view.routed = Some(view.routed.clone().unwrap_or_else(find));
+            view
+        }
+        (None, IdType::U8) => decode::<u8>(plan, options, bytes)?,
+        (None, IdType::I16) => decode::<i16>(plan, options, bytes)?,
         (None, other) => fail!(Usage, "dtype must be int16 or uint8, got {}", other.name()),
     };
     Ok(Routing { storage, shape, dtype: options.dtype, start: plan.start, padding: plan.padding })
@@ -122,7 +129,7 @@ fn already_decoded(plan: &DecodePlan<'_>, options: &Options) -> Option<View> {
     ids.slice_if_large(0..taken + filler).filter(|_| is_zeros && matches!(plan.filler, None | Some(Filler::Zeros)))
 }
 
-fn decode<D: Id>(plan: &DecodePlan<'_>, options: &Options, bytes: usize) -> Result<Storage> {
+fn decode<D: Id>(plan: &DecodePlan<'_>, options: &Options, bytes: usize) -> Result<View> {
     let row_ids = plan.row_shape.row_ids();
     let mut readers = Vec::new();
     readers.try_reserve_exact(plan.pieces.len())?;
@@ -145,19 +152,30 @@ fn decode<D: Id>(plan: &DecodePlan<'_>, options: &Options, bytes: usize) -> Resu
     let mut storage = Storage::new(bytes)?;
     let ids: &mut [D] = bytemuck::cast_slice_mut(storage.bytes_mut());
     let (real, last) = ids.split_at_mut((position - plan.start) * row_ids);
-    let task_ids = TASK_BYTES / size_of::<D>();
-    let mut rest = &mut *real;
+    let task_rows = (TASK_BYTES / size_of::<D>() / row_ids).max(1);
+    let (mut rest, routed_rows) = (&mut *real, AtomicUsize::new(position - plan.start));
+    let mut rows_before = 0;
     let tasks = plan.pieces.iter().zip(&readers).flat_map(|(piece, reader)| {
         let out = rest.split_off_mut(..piece.rows.len() * row_ids).expect("the pieces add up to the rows");
-        let firsts = (piece.rows.start * row_ids..).step_by(task_ids);
-        out.chunks_mut(task_ids).zip(firsts).map(move |(out, first)| (reader, first, out))
+        let first_rows = (piece.rows.start..).zip(rows_before..).step_by(task_rows);
+        rows_before += piece.rows.len();
+        out.chunks_mut(task_rows * row_ids).zip(first_rows).map(move |(out, first_rows)| (reader, first_rows, out))
     });
-    Workers::new(options.threads, plan.size()).run(tasks, |(reader, first, out)| match reader {
-        Some(reader) => reader.read(first, out),
-        None => {
-            Filler::Missing.write(out, 0, None);
-            Ok(())
+    Workers::new(options.threads, plan.size()).run(tasks, |(reader, (source_row, result_row), out)| -> Result<()> {
+        let routed = match reader {
+            Some(reader) => {
+                reader.read(source_row * row_ids, out)?;
+                reader.count_routed(source_row, out)
+            }
+            None => {
+                Filler::Missing.write(out, 0, None);
+                0
+            }
+        };
+        if routed * row_ids < out.len() {
+            routed_rows.fetch_min(result_row + routed, Relaxed);
         }
+        Ok(())
     })?;
     for SourceRows { source, rows } in &plan.pieces {
         source.inspect(|source| source.mark_decoded(rows.start * row_ids..rows.end * row_ids));
@@ -165,5 +183,8 @@ fn decode<D: Id>(plan: &DecodePlan<'_>, options: &Options, bytes: usize) -> Resu
     if let Some(filler) = plan.filler {
         filler.write(last, 0, real.rchunks_exact(row_ids).next());
     }
-    Ok(storage)
+    let mut view = View::from(storage);
+    let format = RowFormat::new(plan.row_shape, D::TYPE);
+    view.routed = Some(RoutedRows::first(routed_rows.into_inner(), view.bytes(), format));
+    Ok(view)
 }

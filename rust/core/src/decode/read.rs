@@ -9,7 +9,7 @@ use crate::runtime::threads::{TASK_BYTES, Workers, ranges};
 use crate::wire::NestedLists;
 use crate::wire::base64::BLOCK_BYTES;
 use crate::wire::source::Encoding;
-use crate::{Error, Layout, Result, Source, error};
+use crate::{Error, Layout, Result, RowFormat, Source, error};
 
 #[derive(Clone, Copy)]
 pub struct BlockReader<'a> {
@@ -62,6 +62,31 @@ impl<'a> BlockReader<'a> {
         let text = &text[prefix..][offset_of(start) / 3 * 4..offset_of(end) / 3 * 4];
         let out = bytemuck::cast_slice_mut(&mut out[start..end]);
         kernel.decode(text, out, self.highest_id() as i16, self.bypass_cache).then_some(start..end)
+    }
+
+    /// How many of `rows`, which were just read from `first_row` on, come before the first that is not routed.
+    pub fn count_routed<D: Id>(&self, first_row: usize, rows: &[D]) -> usize {
+        let (stored, rows) = (RowFormat::new(self.source.shape, D::TYPE), bytemuck::cast_slice(rows));
+        let Some((text, first_cell)) = self.text_of_last_cells() else { return stored.count_routed(rows) };
+        // Rows that bypassed the cache would have to come back from memory, while their text is still in cache. A
+        // cell of 8 bytes holds two whole base64 groups, which are all 'A' if it is zeros, and all '/' if it is -1.
+        let stride = RowFormat::new(self.source.shape, self.source.id_type).row_bytes();
+        let cells = (first_cell + first_row * stride..).step_by(stride);
+        let is_routed = |&(row, cell): &(&[u8], usize)| {
+            let groups = &text[cell.div_ceil(3) * 4..][..8];
+            (groups != b"AAAAAAAA" && groups != b"////////") || stored.is_routed(row)
+        };
+        rows.chunks_exact(stored.row_bytes()).zip(cells).take_while(is_routed).count()
+    }
+
+    /// The base64, and the offset of row 0's last cell in its decoded bytes, if [`Self::count_routed`] can use them.
+    fn text_of_last_cells(&self) -> Option<(&[u8], usize)> {
+        let Encoding::Base64 { prefix, header } = self.source.encoding else { return None };
+        let (shape, wire) = (self.source.shape, RowFormat::new(self.source.shape, self.source.id_type));
+        // In a layer without a router, `clear_dense_markers` can make zeros of text that is neither.
+        let is_moe = self.layout.is_none_or(|layout| layout.is_moe(layout.layer_of(shape, shape.layers() - 1)));
+        let text = self.source.memory.stable().filter(|_| self.bypass_cache && is_moe && wire.cell_bytes() >= 8)?;
+        Some((&text[prefix..], header + wire.row_bytes() - wire.cell_bytes()))
     }
 
     fn read_blocks<D: Id>(&self, first: usize, out: &mut [D]) -> Result<()> {

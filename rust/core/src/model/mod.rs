@@ -7,4 +7,5 @@ pub mod filler;
 pub mod ids;
 pub mod layout;
 pub mod options;
+pub mod routed;
 pub mod shape;

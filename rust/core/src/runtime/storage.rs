@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::allocation::Allocation;
 use super::pool;
-use crate::{Error, Result};
+use crate::{Error, Result, RoutedRows};
 
 /// A result this large does not fit in the cache of the core that writes it.
 pub const BEYOND_CACHE: usize = 1 << 20;
@@ -72,6 +72,8 @@ impl Drop for Storage {
 pub struct View {
     storage: Arc<Storage>,
     range: Range<usize>,
+    /// What is known about the rows in the storage. It may reach beyond this view.
+    pub routed: Option<RoutedRows>,
 }
 
 impl View {
@@ -80,19 +82,19 @@ impl View {
     }
 
     pub fn starting_at(&self, offset: usize) -> Self {
-        Self { storage: self.storage.clone(), range: self.range.start + offset..self.range.end }
+        Self { range: self.range.start + offset..self.range.end, ..self.clone() }
     }
 
     /// This part of the view, unless it is so small a part that it should not keep all the rest alive.
     pub fn slice_if_large(&self, range: Range<usize>) -> Option<Self> {
         let range = self.range.start + range.start..self.range.start + range.end;
         (range.end <= self.range.end && pool::fills(range.len(), self.storage.size))
-            .then(|| Self { storage: self.storage.clone(), range })
+            .then(|| Self { range, ..self.clone() })
     }
 }
 
 impl From<Storage> for View {
     fn from(storage: Storage) -> Self {
-        Self { range: 0..storage.size, storage: Arc::new(storage) }
+        Self { range: 0..storage.size, storage: Arc::new(storage), routed: None }
     }
 }

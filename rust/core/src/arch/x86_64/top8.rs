@@ -5,8 +5,8 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::widen::{prefetch_share, stream_cell};
-use crate::arch::cells::is_clean;
-use crate::arch::spread::{Cells, Target};
+use crate::arch::loops::cells_are_valid;
+use crate::arch::tile::{Target, Tile};
 use crate::model::ids::Id;
 
 type Cell = [i16; 8];
@@ -20,16 +20,16 @@ impl Top8 {
         (top_k == 8 && is_x86_feature_detected!("avx2")).then_some(Self(()))
     }
 
-    /// As [`is_clean`].
-    pub fn is_clean(self, ids: &[i16], followers: &[u16], num_experts: u16) -> bool {
+    /// As [`cells_are_valid`].
+    pub fn cells_are_valid(self, ids: &[i16], followers: &[u16], num_experts: u16) -> bool {
         // SAFETY: `detect` saw AVX2.
-        unsafe { is_clean_avx2(ids, followers, num_experts) }
+        unsafe { cells_are_valid_avx2(ids, followers, num_experts) }
     }
 
     /// As `Spread::write`.
-    pub fn spread<D: Id>(self, tile: &[i16], cells: Cells<'_>, target: Target<'_, '_, D>, num_experts: u16) -> bool {
+    pub fn spread<D: Id>(self, tile: Tile<'_>, target: Target<'_, '_, D>, num_experts: u16) -> bool {
         // SAFETY: `detect` saw AVX2.
-        unsafe { spread_avx2(tile, cells, target, num_experts) }
+        unsafe { spread_avx2(tile, target, num_experts) }
     }
 }
 
@@ -55,7 +55,7 @@ fn verdict(highest: __m256i, repeated: __m256i, num_experts: u16) -> bool {
 }
 
 #[target_feature(enable = "avx2")]
-fn is_clean_avx2(ids: &[i16], followers: &[u16], num_experts: u16) -> bool {
+fn cells_are_valid_avx2(ids: &[i16], followers: &[u16], num_experts: u16) -> bool {
     let (pairs, last) = ids.as_chunks::<16>();
     let (mut highest, mut repeated) = (_mm256_setzero_si256(), _mm256_setzero_si256());
     for (&pair, &followers) in pairs.iter().zip(followers.as_chunks::<16>().0) {
@@ -65,19 +65,19 @@ fn is_clean_avx2(ids: &[i16], followers: &[u16], num_experts: u16) -> bool {
         repeated = _mm256_or_si256(repeated, _mm256_and_si256(repeats(cast(pair)), is_moe));
     }
     verdict(highest, repeated, num_experts)
-        && (last.is_empty() || is_clean(last, &followers[ids.len() - last.len()..], 8, num_experts))
+        && (last.is_empty() || cells_are_valid(last, &followers[ids.len() - last.len()..], 8, num_experts))
 }
 
 #[target_feature(enable = "avx2")]
-fn spread_avx2<D: Id>(tile: &[i16], cells: Cells<'_>, target: Target<'_, '_, D>, num_experts: u16) -> bool {
+fn spread_avx2<D: Id>(tile: Tile<'_>, target: Target<'_, '_, D>, num_experts: u16) -> bool {
     let Target { layers, ids, bypass_cache, upcoming } = target;
     let mut seen = Seen { highest: _mm256_setzero_si256(), repeated: _mm256_setzero_si256() };
     // Every start and width is a whole number of cells.
-    let (tile, width, count) = (tile.as_chunks::<8>().0, cells.width / 8, layers.len());
-    for (index, (layer, start)) in layers.iter_mut().zip(cells.starts).enumerate() {
+    let (cells, width, count) = (tile.ids.as_chunks::<8>().0, tile.width / 8, layers.len());
+    for (index, (layer, start)) in layers.iter_mut().zip(tile.starts).enumerate() {
         prefetch_share(upcoming, index, count);
         let out = layer[ids.clone()].as_chunks_mut::<8>().0;
-        let column = Column { tile, width, index: start / 8 };
+        let column = Column { tile: cells, width, index: start / 8 };
         if bypass_cache && size_of::<D>() > 1 && out.as_ptr().addr().is_multiple_of(16) {
             // SAFETY: `D` is wide enough, and the first cell is aligned, which the others keep. The fence
             // below comes before any other access.

@@ -4,7 +4,7 @@ use std::arch::x86_64::{__m128i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm_stre
 use std::ops::Range;
 
 use crate::arch::convert;
-use crate::arch::spread::{Target, widen_layers};
+use crate::arch::tile::{Target, widen_layers};
 use crate::model::ids::Id;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
