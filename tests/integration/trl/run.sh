@@ -10,10 +10,10 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 if [ "${2:-}" = all ]; then
-    versions="$TRL_NEWEST $TRL_OLDEST" on_one_rank="" on_two_ranks="test_policy_is_forced or test_a_server_with"
+    versions="$TRL_NEWEST $TRL_OLDEST" on_one_rank="" on_two_ranks="test_policy_is_forced or test_a_server_with or images_are or tensor_parallelism"
 else
     versions=$TRL_NEWEST on_two_ranks="server-rloo or without_the_flag"
-    on_one_rank="test_example or generate-grpo or lora and grpo or masked or test_a_rollout_func or through_the_server"
+    on_one_rank="test_example or generate-grpo or lora and grpo or masked or test_a_rollout_func or through_the_server or colocated or out_of_order"
 fi
 
 run_tests() { "$TORCH_VENV/bin/python" -m pytest -q -p no:cacheprovider "$@"; }
