@@ -1,7 +1,7 @@
-"""A stand-in for `vllm serve --enable-return-routed-experts`, so that TRL's server mode runs on a CPU.
+"""A mock of `vllm serve --enable-return-routed-experts`, so that TRL's server mode runs on a CPU.
 
-Import it before TRL. It listens on loopback, samples from a transformers Qwen3-MoE model, takes the trainer's weight
-updates, and answers in vLLM's JSON. It does not use routed_experts.
+No code of vLLM runs here. Import it before TRL. It listens on loopback, samples from a transformers Qwen3-MoE model,
+takes the trainer's weight updates, and answers in vLLM's JSON. It does not use routed_experts.
 """
 
 import base64

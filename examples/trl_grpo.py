@@ -42,7 +42,9 @@ def letters_in_order(prompts: list[str], completion_ids: list[list[int]], **_: o
     return [float(sum(b == (a + 1) % 26 for a, b in pairwise(text))) for text in texts]
 
 
-def make_trainer(model: Qwen3MoeForCausalLM, server_url: str, folder: str, **changes: object) -> GRPOTrainer:
+def make_trainer(
+    model: Qwen3MoeForCausalLM, server_url: str, folder: str, *, replay: bool, **changes: object
+) -> GRPOTrainer:
     vocabulary = {token: index for index, token in enumerate([*LETTERS, "<end>"])}
     options = {
         "use_vllm": True,
@@ -62,7 +64,8 @@ def make_trainer(model: Qwen3MoeForCausalLM, server_url: str, folder: str, **cha
         "report_to": "none",
         "disable_tqdm": True,
     }
-    trainer = GRPOTrainer(
+    trainer_class = routed_experts.trl.with_replay(GRPOTrainer) if replay else GRPOTrainer
+    trainer = trainer_class(
         model,
         reward_funcs=letters_in_order,
         args=GRPOConfig(folder, **options | changes),
@@ -78,9 +81,7 @@ def make_trainer(model: Qwen3MoeForCausalLM, server_url: str, folder: str, **cha
 def train(*, replay: bool, seed: int) -> list[dict[str, float]]:
     model = small_model()
     with Server(copy.deepcopy(model).bfloat16()) as server, tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(model, server.url, folder, seed=seed)
-        if replay:
-            routed_experts.trl.install(trainer)
+        trainer = make_trainer(model, server.url, folder, replay=replay, seed=seed)
         trainer.train()
     return trainer.state.log_history[:-1]
 

@@ -1,4 +1,4 @@
-"""Times a whole GRPO step of the example's model, with `install` and without.
+"""Times a whole GRPO step of the example's model, with replay and without.
 
 Two trainers take turns, a step each, so that a slow moment of the machine hits both. Both sample the same tokens,
 because they share a seed and do not learn. Without replay, the server sends no routing.
@@ -16,8 +16,6 @@ from mock_vllm import Server  # isort: skip  (it must come before TRL)
 import torch
 from transformers import TrainerCallback
 from trl_grpo import make_trainer, small_model
-
-import routed_experts.trl
 
 
 class Shape(NamedTuple):
@@ -39,9 +37,7 @@ class Timed(TrainerCallback):
         self.server = Server(copy.deepcopy(model).bfloat16(), return_routed_experts=replay).__enter__()
         sizes = {"per_device_train_batch_size": shape.rows, "max_completion_length": shape.new_tokens}
         options = {"use_vllm": use_vllm, "max_steps": 1, "learning_rate": 0.0}
-        self.trainer = make_trainer(model, self.server.url, folder, **sizes, **options)
-        if replay:
-            routed_experts.trl.install(self.trainer)
+        self.trainer = make_trainer(model, self.server.url, folder, replay=replay, **sizes, **options)
         self.trainer.add_callback(self)
 
     def step(self) -> float:

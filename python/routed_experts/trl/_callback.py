@@ -70,8 +70,8 @@ class ReplayCallback(TrainerCallback):
         self._rollout, self._unscored = None, rollout.take(join_rows(prompts, completions))
         if not any(gather_object([any(map(has_routing, self._unscored))])):
             raise MissingRoutingError(
-                "the whole batch has no routing: start vLLM with --enable-return-routed-experts. "
-                "If the server sent only zeros, its MoE kernel captures nothing: choose another backend"
+                "the whole batch has no routing: start the server with --enable-return-routed-experts. "
+                "If it sent only zeros, its MoE kernel captures nothing: choose another backend"
             )
         return output
 
