@@ -1,5 +1,6 @@
 """A group that holds its prompt once: 16 samples of 8,192 prompt and 512 completion tokens, at 48 x 8."""
 
+import asyncio
 import pickle
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -9,10 +10,67 @@ from multiprocessing import get_context
 import numpy as np
 import pytest
 
+import peers
 import workload
-from bench_memory import resident_bytes
-from routed_experts import Sharding, Trajectory, release_memory, shard, share_prefixes, stack
+from bench_memory import reset_peak, resident_bytes
+from routed_experts import Sharding, Trajectory, aread, read, release_memory, shard, share_prefixes, stack
 from workload import LAYOUT
+
+
+def read_whole(body, **options):
+    return read(body, layout=LAYOUT, **options).samples()
+
+
+def read_arriving(body):
+    async def pieces():
+        for at in range(0, len(body), peers.BLOCK):
+            yield body[at : at + peers.BLOCK]
+
+    loop = asyncio.new_event_loop()  # not asyncio.run, which may format the repr of a large result
+    try:
+        return loop.run_until_complete(aread(pieces(), layout=LAYOUT, size_hint=len(body))).samples()
+    finally:
+        loop.close()
+
+
+def test_read_group(race):
+    """One reply with 16 choices, to samples that share their prompt. The peers only decode the routing."""
+    samples = workload.group()
+    body, rows = workload.group_body(samples), [np.asarray(sample.routing)[:-1] for sample in samples]
+
+    def is_right(got):
+        if isinstance(got[0], np.ndarray):
+            return all(np.array_equal(ids[: len(wanted)], wanted) for ids, wanted in zip(got, rows, strict=True))
+        is_shared = all(sample.routing_parts[0] is got[0].routing_parts[0] for sample in got)
+        return is_shared and got == samples and np.array_equal(got[-1].logprobs, samples[-1].logprobs)
+
+    rivals = {
+        "peer": partial(peers.group_routing, body, len(samples)),
+        "peer, left as uint8": partial(peers.group_routing_as_sent, body, len(samples)),
+        "threads=1": partial(read_whole, body, threads=1),
+        "aread": partial(read_arriving, body),
+    }
+    race(partial(read_whole, body), rivals, is_right=is_right, nbytes=workload.DISTINCT_BYTES)
+
+
+def peak_of_reading(read_group, path):
+    read_group(workload.Reply("vllm", 64, True).body)  # so that loading the code is not counted
+    body = path.read_bytes()
+    before = reset_peak()
+    samples = read_group(body)
+    peak = resident_bytes("VmHWM") - before
+    assert samples == workload.group()
+    return peak
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("read_group", [read_whole, read_arriving])
+def test_group_peak(report, read_group, tmp_path):
+    # Built here, so that the process that reads it has no freed memory to reuse unseen.
+    (path := tmp_path / "group.json").write_bytes(workload.group_body(workload.group()))
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        peak = process.submit(peak_of_reading, read_group, path).result()
+    report(f"{peak / 1e6:6.1f} MB beyond the body = {peak / workload.DISTINCT_BYTES:.2f}x the rows that differ")
 
 
 def from_forks(samples):

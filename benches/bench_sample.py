@@ -25,8 +25,13 @@ def race_sample(race, reply, rival, **settings):
         return is_same and np.array_equal(routing, reply.expected)
 
     rivals = {"peer": partial(rival, reply.form, body, prompt)}
-    if rival is peers.msgspec_sample and reply.tokens >= 8_192:
-        rivals["threads=1"] = partial(ours, threads=1)
+    if rival is peers.msgspec_sample:
+        # The floor is handed everything decoded and parsed, and only converts the ids from their wire type to int16.
+        tokens, logprobs = np.array(reply.token_ids), np.array(reply.values)
+        sent = reply.expected.astype(peers.WIRE_TYPES[reply.form])
+        rivals["floor"] = lambda: (tokens, logprobs, sent.astype(np.int16))
+        if reply.tokens >= 8_192:
+            rivals["threads=1"] = partial(ours, threads=1)
     race(ours, rivals, is_right=is_right, nbytes=reply.expected.nbytes, **workload.pacing(reply.tokens) | settings)
 
 

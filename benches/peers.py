@@ -38,11 +38,11 @@ def _plain_routing(form: str, reply: Any) -> Ids:
     return np.concatenate([*parts, np.zeros((1, *ROW), np.int16)], dtype=np.int16, casting="unsafe")
 
 
-def _cut_texts(form: str, body: bytes) -> tuple[list[memoryview], bytes]:
-    """Finds the routing text by its key. Gives it, prompt first, and the rest of the JSON."""
+def _cut_texts(form: str, body: bytes, choices: int = 1) -> tuple[list[memoryview], bytes]:
+    """Finds the routing texts by their key. Gives them last first, as the split form needs, and the other JSON."""
     key, view = KEYS[form], memoryview(body)
     texts, rest, end = [], [], 0
-    for _ in range(2 if form == "split" else 1):
+    for _ in range(choices + (form == "split")):
         start = body.find(key, end) + len(key)
         rest.append(view[end:start])
         end = body.find(b'"', start)
@@ -55,6 +55,17 @@ def find_and_decode(form: str, body: bytes) -> Ids:
     texts, rest = _cut_texts(form, body)
     jiter.from_json(rest)
     return decode_in_blocks(form, texts)
+
+
+def group_routing(body: bytes, choices: int) -> list[Ids]:
+    """The routing of each of vLLM's choices, and nothing else: the JSON is not parsed, and no rows are shared."""
+    return [decode_in_blocks("vllm", [text]) for text in reversed(_cut_texts("vllm", body, choices)[0])]
+
+
+def group_routing_as_sent(body: bytes, choices: int) -> list[Ids]:
+    """Less work still: the ids stay uint8, and get no row for the last token."""
+    files = [pybase64.b64decode(text, validate=True) for text in reversed(_cut_texts("vllm", body, choices)[0])]
+    return [np.frombuffer(file, np.uint8, offset=10 + file[8] + 256 * file[9]).reshape(-1, *ROW) for file in files]
 
 
 class _Entry(msgspec.Struct, gc=False):

@@ -41,6 +41,19 @@ def group(count: int = 16) -> list[Sample]:
     return samples
 
 
+def group_body(samples: list[Sample]) -> bytes:
+    """vLLM's chat reply with one choice for each sample of a `group`."""
+    texts, choices = _token_texts("granite")[:COMPLETION], []
+    for index, sample in enumerate(samples):
+        assert sample.logprobs is not None
+        choice = _chat_choice(index, sample.token_ids[PROMPT:].tolist(), texts, sample.logprobs[PROMPT:].tolist())
+        choices.append(choice | {"routed_experts": _npy_text(np.asarray(sample.routing)[:-1])})
+    prompt = samples[0].token_ids[:PROMPT].tolist()
+    return compact(
+        {"id": "chatcmpl-8d2283ea", "object": "chat.completion", "choices": choices, "prompt_token_ids": prompt}
+    )
+
+
 @dataclass
 class Reply:
     """With `logprobs`, half of the tokens are sampled, and come with their text. Without, a quarter are."""
@@ -84,21 +97,14 @@ class Reply:
             meta_info |= {"cached_tokens": 0, "routed_experts": _text(rows.astype("<i4").tobytes())}
             return compact({"text": "".join(texts), "output_ids": sampled, "meta_info": meta_info})
 
-        entries = [
-            {"token": text, "logprob": value, "bytes": list(text.encode()), "top_logprobs": []}
-            for text, value in zip(texts, self.values, strict=False)
-        ]
-        choice: dict[str, Any] = {"index": 0, "message": {"role": "assistant", "content": "".join(texts)}}
-        choice |= {"logprobs": {"content": entries} if entries else None, "finish_reason": "stop", "token_ids": sampled}
+        choice = _chat_choice(0, sampled, texts, self.values)
         reply = {"id": "chatcmpl-8d2283ea", "object": "chat.completion", "model": "moe", "choices": [choice]}
         reply |= {"usage": usage, "prompt_token_ids": prompt}
         if self.form == "split":
             reply["prompt_routed_experts"] = _part(rows[:prompt_len])
             choice["routed_experts"] = _part(rows[prompt_len:])
         else:
-            file = io.BytesIO()
-            np.save(file, rows.astype(np.uint8))
-            choice["routed_experts"] = _text(file.getvalue())
+            choice["routed_experts"] = _npy_text(rows)
         return compact(reply)
 
     @cached_property
@@ -145,6 +151,25 @@ def touch_memory() -> None:
 
 def compact(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def _chat_choice(index: int, sampled: list[int], texts: list[str], values: list[float]) -> dict[str, Any]:
+    entries = [
+        {"token": text, "logprob": value, "bytes": list(text.encode()), "top_logprobs": []}
+        for text, value in zip(texts, values, strict=False)
+    ]
+    choice: dict[str, Any] = {"index": index, "message": {"role": "assistant", "content": "".join(texts)}}
+    return choice | {
+        "logprobs": {"content": entries} if entries else None,
+        "finish_reason": "stop",
+        "token_ids": sampled,
+    }
+
+
+def _npy_text(rows: NDArray[np.int16]) -> str:
+    file = io.BytesIO()
+    np.save(file, rows.astype(np.uint8))
+    return _text(file.getvalue())
 
 
 def _text(data: bytes) -> str:

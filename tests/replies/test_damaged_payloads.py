@@ -102,7 +102,7 @@ def test_a_spoiled_reply_gives_the_same_logprobs_parsed_or_not(path):
         try:
             reply = rx.read(source, layout=GRANITE)
             logprobs = reply.logprobs()
-            return None if logprobs is None else logprobs.tolist()
+            return None if logprobs is None else logprobs.tobytes()
         except rx.RoutingError as error:
             return type(error)
 

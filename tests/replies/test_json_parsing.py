@@ -107,3 +107,16 @@ def test_nesting_is_limited(prefix):
     for read in (rx.loads, rx.from_response):
         with pytest.raises(rx.LimitError):
             read(prefix + "[" * 100_000)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_whole_body_may_be_in_any_encoding_but_pieces_are_utf8(encoding):
+    raw = json.dumps(chat(2, 2, prime(rows(3)))).encode(encoding)
+    for whole in (raw, bytearray(raw)):
+        assert_rows(rx.read(whole).routing(), with_filler(rows(3)), padding=1)
+    pieces = [raw[at : at + 1] for at in range(len(raw))]
+    if encoding == "utf-8-sig":
+        assert_rows(rx.read(pieces).routing(), with_filler(rows(3)), padding=1)
+    else:
+        with pytest.raises(rx.FormatError, match=f"must be UTF-8, got {encoding}"):
+            rx.read(pieces)

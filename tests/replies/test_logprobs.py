@@ -1,9 +1,10 @@
-"""Each completion token gets the server's logprob for it, in every spelling, or none does."""
+"""Each completion token gets the server's logprob for it, in every spelling, or NaN if it is unknown."""
 
 import json
 import random
 import re
 import struct
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -95,6 +96,8 @@ SPELLINGS = {
     "completions": lambda t, v, s: in_choice(t, logprobs={"token_logprobs": v, "tokens": s}),
     "echo": lambda t, v, s: in_choice(t, logprobs={"token_logprobs": [None, -1.0, -2.0, *v]}),
     "triples": lambda t, v, s: generated(t, list(map(list, zip(v, t, s, strict=True)))),
+    "nemo gym": lambda t, v, s: in_choice(t, message={"generation_log_probs": v}),
+    "verl": lambda t, v, s: {"prompt_ids": PROMPT, "token_ids": t, "log_probs": v},
     "renderers": lambda t, v, s: {"prompt_ids": PROMPT, "completion_ids": t, "completion_logprobs": v},
 }
 VALUES = (
@@ -122,23 +125,41 @@ def test_values_halfway_between_two_floats_round_as_numpy_rounds_them():
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_a_null_or_a_wrong_count_is_refused_and_spares_the_sample(spelling):
+def test_a_null_is_nan_at_its_token(spelling):
+    for source in sources(body(SPELLINGS[spelling]([4, 5, 6], [-1.0, None, -2.0], ["a", "b", "c"]))):
+        reply = rx.read(source)
+        assert_logprobs(reply, [-1.0, np.nan, -2.0])
+        np.testing.assert_array_equal(reply.sample(prompt_token_ids=PROMPT).logprobs, [0, 0, 0, -1, np.nan, -2])
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_wrong_count_is_refused_and_spares_the_sample(spelling):
     short = SPELLINGS[spelling]([4, 5], [-1.0, -2.0], ["a", "b"])
     short = json.loads(json.dumps(short).replace("[4, 5]", "[4, 5, 6]").replace('tokens": 2', 'tokens": 3'))
-    for sent in (short, SPELLINGS[spelling]([4, 5, 6], [-1.0, None, -2.0], ["a", "b", "c"])):
-        for source in sources(body(sent)):
-            reply = rx.read(source)
-            assert_logprobs(reply, "refused")
-            sample = reply.sample(prompt_token_ids=PROMPT)
-            assert (sample.token_ids.tolist(), sample.logprobs) == ([1, 2, 3, 4, 5, 6], None)
+    for source in sources(body(short)):
+        reply = rx.read(source)
+        assert_logprobs(reply, "refused")
+        sample = reply.sample(prompt_token_ids=PROMPT)
+        assert (sample.token_ids.tolist(), sample.logprobs) == ([1, 2, 3, 4, 5, 6], None)
 
 
 @pytest.mark.parametrize("spelling", ["generate", "ids as tokens", "triples"])
 def test_an_entry_for_another_token_is_refused(spelling):
     raw = body(SPELLINGS[spelling]([4, 5], [-1.0, -2.0], ["a", "b"])).replace(b"[4,5]", b"[4,6]")
     for source in sources(raw):
-        with pytest.raises(rx.AlignmentError, match=r"token 1 .* is 6, but its entry is for token 5"):
-            rx.read(source).logprobs()
+        reply = rx.read(source)
+        for call in (reply.logprobs, partial(reply.sample, prompt_token_ids=PROMPT)):
+            with pytest.raises(rx.AlignmentError, match=r"token 1 .* is 6, but its entry is for token 5") as caught:
+                call()
+        assert caught.value.position == 4
+
+
+def test_candidates_without_the_sampled_token_are_refused():
+    data = b64(struct.pack("<2I2f", 4, 9, -0.5, -1.0))
+    compact = in_choice([4, 5], compact_logprobs={"data": data, "format": "u32-f32-le-v1", "offsets": [0, 1, 2]})
+    for source in (compact, in_choice([4, 5], logprobs=[{4: {"logprob": -0.5}}, {9: {"logprob": -1.0}}])):
+        with pytest.raises(rx.AlignmentError, match="is 5, but its entry is for token 9"):
+            rx.read(source).sample()
 
 
 def test_without_ids_the_values_need_a_count_of_this_choice():

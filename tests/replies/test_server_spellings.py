@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import routed_experts as rx
+from samples import assert_same_sample, assert_same_samples
 from wire import SMALL, assert_rows, b64, body, chat, nemo, prime, rows, sglang, vllm, with_filler
 
 R = rows(12)
@@ -29,6 +30,11 @@ REPLIES = {
     "litellm": {
         "prompt_token_ids": PROMPT,
         "choices": [{"index": 0, "provider_specific_fields": {"token_ids": COMPLETION, "routed_experts": vllm(R[:5])}}],
+    },
+    "responses": {
+        "object": "response",
+        "error": None,
+        "output": [{"type": "reasoning", "summary": []}, {"type": "message", **MESSAGE, "routed_experts": nemo(R[:5])}],
     },
     "dynamo": {
         "choices": [{"index": 0}],
@@ -73,6 +79,47 @@ def test_routing_and_token_ids_are_found(name, wrap):
 def test_a_failed_line_of_a_batch(line, message):
     with pytest.raises(rx.FormatError, match=message):
         rx.from_response(body(line))
+
+
+def test_each_item_of_a_response_that_was_sampled_is_a_choice():
+    def item(prompt, sampled):
+        ids = {"prompt_token_ids": prompt, "generation_token_ids": sampled}
+        routing = R[: len(prompt) + len(sampled) - 1].tolist()
+        content = [{"type": "output_text", "text": "a"}]
+        return {**ids, "content": content, "generation_log_probs": [-0.5] * len(sampled), "routed_experts": routing}
+
+    def wanted(prompt, sampled):
+        routing = rx.RoutedExperts.from_numpy(with_filler(R[: len(prompt) + len(sampled) - 1]), padding=1)
+        mask = np.arange(len(routing)) >= len(prompt)
+        return rx.Sample(prompt + sampled, routing, generated=mask, logprobs=np.where(mask, -0.5, 0))
+
+    turns = [(PROMPT, [4, 5]), ([*PROMPT, 4, 5, 6], [7, 8])]
+    result = {"type": "function_call_output", "output": "42"}
+    response = {"id": "a", "object": "response", "output": [item(*turns[0]), result, item(*turns[1])]}
+    for source in (response, SimpleNamespace(**response), body(response), [body(response)]):
+        assert_same_samples(rx.read(source).samples(), [wanted(*turn) for turn in turns])
+    with pytest.raises(rx.FormatError, match="several requests"):
+        rx.read([response, {**response, "id": "b"}])
+
+
+@pytest.mark.parametrize("required", [False, True])
+def test_routing_in_the_object_store_of_vllm_is_named(required):
+    def reply(objects):
+        choice = {"index": 0, "token_ids": COMPLETION, "routed_experts": None, "aux_objects": objects}
+        return {"prompt_token_ids": PROMPT, "choices": [{**choice, "finish_reason": "stop"}]}
+
+    stored = reply([["key", 0, 5]])
+    for source in (stored, body(stored), [stored], b"data: %s\n\ndata: [DONE]\n\n" % body(stored)):
+        with pytest.raises(rx.FormatError, match=r"choices\[0\].aux_objects: .* in a store"):
+            rx.read(source).sample(required=required)
+    assert [rx.from_response(body(reply(objects))) for objects in (None, [])] == [None, None]
+
+
+def test_the_token_output_of_verl():
+    output = SimpleNamespace(token_ids=COMPLETION, log_probs=[-1.0, -2.0, -3.0], routed_experts=R[:5], stop_reason=None)
+    routing = rx.RoutedExperts.from_numpy(WHOLE, padding=1)
+    wanted = rx.Sample(PROMPT + COMPLETION, routing, generated=[0, 0, 0, 1, 1, 1], logprobs=[0, 0, 0, -1, -2, -3])
+    assert_same_sample(rx.read(output).sample(prompt_token_ids=PROMPT), wanted)
 
 
 def test_sglext_has_output_ids_for_each_choice():
@@ -142,6 +189,29 @@ def test_without_routing_tokens_that_may_be_repeats_are_not_guessed():
         return None if ids is None else ids.tolist()
 
     assert [ids_of([[4], [4]]), ids_of([[4], [4, 5]]), ids_of([[4], [4], [5]])] == [None, [4, 5], [4, 4, 5]]
+
+
+@pytest.mark.parametrize("steps", [[[9], [9] * 3, [9] * 3], [[9], [9] * 2, [9] * 3], [[1, 2], [1, 2, 1, 2]]])
+def test_without_routing_a_loop_of_tokens_is_called_ambiguous(steps):
+    with pytest.raises(rx.AlignmentError, match="ambiguous"):
+        rx.read([request_output((ids, None)) for ids in steps]).sample()
+
+
+@pytest.mark.parametrize("is_cumulative", [False, True])
+@pytest.mark.parametrize("lengths", [[1, 3, 3], [64] * 3, [64, 128, 500], [200] * 30])
+def test_the_rows_decide_how_a_loop_of_tokens_was_streamed(lengths, is_cumulative):
+    count = lengths[-1] if is_cumulative else sum(lengths)
+    routing = rows(len(PROMPT) + count - 1)
+    chunks = [request_output(([9] * length, None)) for length in lengths[:-1]]
+    sample = rx.read([*chunks, request_output(([9] * lengths[-1], routing))]).sample()
+    assert sample.token_ids.tolist() == PROMPT + [9] * count
+    assert_rows(sample.routing, with_filler(routing), padding=1)
+
+
+def test_a_long_cumulative_stream_needs_no_routing_even_in_a_loop():
+    chunks = [request_output(([9] * length, None)) for length in range(1, 200)]
+    chunks[-1].outputs[0].finish_reason = "length"
+    assert rx.read(chunks).sample().token_ids.tolist() == PROMPT + [9] * 199
 
 
 def test_a_cumulative_output_repeats_its_finished_choices():

@@ -29,9 +29,9 @@ from .body import (
     whole_utf8,
 )
 from .decoding import has_routing, routing_of
+from .detach import decode_payloads, detach
 from .envelope import is_chunk, is_reply_object
 from .find import find_choices, pick
-from .holding import decode_payloads, detach
 from .merge import Stream
 from .reply import Reply
 

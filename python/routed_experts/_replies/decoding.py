@@ -7,6 +7,7 @@ from .. import _core
 from .._payloads.api import recognise
 from .._payloads.sources import to_source
 from .._values.errors import FormatError, MissingRoutingError
+from .._values.parts import Parts, shareable
 from .._values.routing import RoutedExperts, wrap
 from .find import Choice
 from .logprobs import holds_routing
@@ -22,6 +23,20 @@ _HOW_TO_ENABLE = (
 
 
 def routing_of(choice: Choice, claims: Claims, required: bool, options: _core.Options) -> RoutedExperts | None:
+    request = _request(choice, claims, required, options)
+    return None if request is None else wrap(_core.decode_choice(request, options))
+
+
+def shared_routing_of(choices: list[tuple[Choice, Claims]], required: bool, options: _core.Options) -> list[Parts]:
+    """Each choice's routing in parts, where rows that several choices have in common are one object."""
+    requests = [_request(choice, claims, required, options) for choice, claims in choices]
+    decoded, indices = _core.decode_group([request for request in requests if request], options)
+    parts = [shareable(wrap(part)) for part in decoded]
+    return [tuple(parts[index] for index in indices.pop(0)) if request else () for request in requests]
+
+
+def _request(choice: Choice, claims: Claims, required: bool, options: _core.Options) -> Any:
+    """What the core needs to decode the choice, or None if that has no routing."""
     if choice.payload is None and not has_routing(choice, required):
         return None
     if choice.if_incremental:
@@ -30,12 +45,9 @@ def routing_of(choice: Choice, claims: Claims, required: bool, options: _core.Op
     has_prompt_ids = choice.prompt_ids is not None
     stated = choice.number, prompt_len, completion_len, has_prompt_ids, choice.may_sum_prompts, choice.chunks
     if choice.prompt_payload is None:
-        parts: Any = None, to_source(choice.payload, choice.field, options)
-    else:
-        _, claimed_completion, _ = claims
-        sampled = completion_len if claimed_completion is None else claimed_completion
-        parts = recognise(choice.prompt_payload, choice.payload, choice.field, sampled, options)
-    return wrap(_core.decode_choice(parts[0], parts[1], stated, claims, options))
+        return None, to_source(choice.payload, choice.field, options), stated, claims
+    sampled = completion_len if claims[1] is None else claims[1]
+    return *recognise(choice.prompt_payload, choice.payload, choice.field, sampled, options), stated, claims
 
 
 def has_routing(choice: Choice, required: bool) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._payloads.fields import NO_FIELDS, Fields, fields_of
 from .._values.errors import FormatError
+from . import places
 from .places import BATCH_BODY, BATCH_RESPONSE, CHOICE_LISTS, PARTS, PAYLOAD, ROUTING_KEYS, look_up
 
 # A reply without a list of choices has at least one of these.
@@ -34,6 +35,8 @@ def split_reply(response: Any) -> tuple[Fields, Sequence[Any] | None, str]:
             raise FormatError(f"{key}: expected a list, got {got}", field=key, expected="list", got=got)
         return reply, choices, key
     raise_for_server_error(reply)
+    if places.OUTPUT_ITEMS in reply and (items := _sampled_items(reply)):
+        return reply, items, places.OUTPUT_ITEMS
     if not _REPLY_KEYS.isdisjoint(reply):
         return reply, None, ""
     if "custom_id" in reply and BATCH_RESPONSE in reply:
@@ -108,7 +111,13 @@ def raise_for_server_error(reply: Fields) -> None:
 
 
 def _has_choices(fields: Fields) -> bool:
-    return any(fields.get(key) is not None for key in CHOICE_LISTS)
+    return any(fields.get(key) is not None for key in CHOICE_LISTS) or bool(_sampled_items(fields))
+
+
+def _sampled_items(reply: Fields) -> list[Any]:
+    """A Responses API body has no choices. Each item of its output that has token ids or routing counts as one."""
+    items, wanted = reply.get(places.OUTPUT_ITEMS), PAYLOAD + places.COMPLETION_IDS
+    return [item for item in items if look_up(fields_of(item) or NO_FIELDS, wanted)] if isinstance(items, list) else []
 
 
 def _fields_of_reply(response: Any) -> Fields:

@@ -5,9 +5,9 @@ from typing import Any
 from .._payloads.fields import NO_FIELDS, Fields, fields_of
 from .._values.errors import FormatError
 from . import places
+from .detach import snapshot
 from .envelope import choice_fields, raise_for_server_error, request_id, split_reply
 from .find import Choice, Choices, find_choices
-from .holding import snapshot
 from .places import look_up
 from .streamed import RoutingSeen, StreamedChoice
 

@@ -13,7 +13,8 @@ BATCH_RESPONSE, BATCH_BODY = _KEYS["batch_path"]
 (PROMPT_PAYLOAD,) = _KEYS["prompt_payload"]
 (PER_TOKEN_PAYLOAD,) = _KEYS["per_token_payload"]
 PAYLOAD_KEYS = _KEYS["payloads"]
-STORED_ROUTING = "aux_objects"
+(OUTPUT_ITEMS,) = _KEYS["output_items"]
+(STORED_ROUTING,) = _KEYS["stored_routing"]
 ROUTING_KEYS = (*PAYLOAD_KEYS, PROMPT_PAYLOAD, *_KEYS["copies"])
 
 Places: TypeAlias = tuple[tuple[str, "Places"], ...]
@@ -92,7 +93,7 @@ def without_routing(value: Any) -> Any:
     if fields is None:
         return value
     copy = {key: None if key in ROUTING_KEYS else fields[key] for key in fields}
-    for key in (*CHOICE_LISTS, *PARTS, BATCH_RESPONSE, BATCH_BODY):
+    for key in (*CHOICE_LISTS, OUTPUT_ITEMS, *PARTS, BATCH_RESPONSE, BATCH_BODY):
         if key in copy:
             copy[key] = without_routing(copy[key])
     return copy

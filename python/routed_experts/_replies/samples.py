@@ -11,7 +11,7 @@ from .._values.errors import AlignmentError, FormatError
 from .._values.parts import Parts, cut
 from .._values.sample import Sample, adopt
 from .._values.token_ids import common_prefix, token_id_bytes, token_mismatch
-from .decoding import resolve_stream_mode, routing_of
+from .decoding import resolve_stream_mode, routing_of, shared_routing_of
 from .find import Choice, id_bytes
 from .logprobs import join_logprobs
 
@@ -27,7 +27,10 @@ def sample_of(
 def samples_of(
     choices: Iterable[Choice], start: int | None, given_prompt: ArrayLike | None, required: bool, options: _core.Options
 ) -> list[Sample]:
-    return [sample_of(choice, start, given_prompt, required, options) for choice in choices]
+    found = [_with_prompt(choice, start, given_prompt, options) for choice in choices]
+    claimed = [(choice, (len(prompt) // 4, None, start)) for choice, prompt in found]
+    routings = shared_routing_of(claimed, required, options)
+    return [_sample(choice, prompt, parts, options) for (choice, prompt), parts in zip(found, routings, strict=True)]
 
 
 def completion_bytes(choice: Choice) -> bytes | None:
@@ -44,7 +47,7 @@ def logprob_bytes(choice: Choice, completion: bytes, prompt_len: int | None) -> 
         return None
     assert not isinstance(choice.completion_len, FormatError)  # `completion_bytes` has raised it
     values, named = joined
-    first = _core.match_logprobs(values, named, completion, (prompt_len, choice.completion_len), choice.number)
+    first = _core.match_logprobs(named, completion, (prompt_len, choice.completion_len), choice.number)
     return values[4 * first :]
 
 
@@ -105,7 +108,8 @@ def _no_ids(choice: Choice, what: str, field: str) -> AlignmentError:
         aborted = "The server aborted it. " if choice.state == "aborted" else ""
         problem += (
             f". {aborted}Either the request lacks return_token_ids (on a stream of SGLang's chat, "
-            "return_output_ids_in_sglext), or it sets include_reasoning=false, with which vLLM hides them"
+            "return_output_ids_in_sglext), or it sets include_reasoning=false, with which vLLM hides them. "
+            "vLLM's /v1/responses never sends them: use chat or /inference/v1/generate"
         )
     return AlignmentError(problem, field=field, remedy=field if field == "prompt_token_ids" else None)
 

@@ -6,9 +6,9 @@ from .._core import TokenIds
 from .._payloads.fields import NO_FIELDS, Fields, fields_of
 from .._values.errors import FormatError
 from . import places
+from .detach import snapshot
 from .envelope import is_unfinished, meta_info_of
 from .find import count_ids
-from .holding import snapshot
 from .places import NamedValue, look_up
 
 # After this many chunks that each extend the one before, the stream is cumulative beyond doubt.

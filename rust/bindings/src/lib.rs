@@ -47,7 +47,9 @@ mod _core {
     #[pymodule_export]
     use crate::batch::{BatchPlan, Geometry};
     #[pymodule_export]
-    use crate::decode::{compose, decode, decode_choice, encode, fits_exactly, hold, join, match_logprobs};
+    use crate::decode::{
+        compose, decode, decode_ahead, decode_choice, decode_group, encode, fits_exactly, join, match_logprobs,
+    };
     #[pymodule_export]
     use crate::document::Document;
     #[pymodule_export]

@@ -19,28 +19,45 @@ pub struct Routing {
 }
 
 /// Consecutive rows of a source, or missing rows if there is no source.
-struct SourceRows<'a> {
-    source: Option<&'a Source>,
-    rows: Range<usize>,
+pub(super) struct SourceRows<'a> {
+    pub source: Option<&'a Source>,
+    pub rows: Range<usize>,
 }
 
 /// Which rows make up a result, in order. Rows past `max_seq_len` are left out.
 pub struct DecodePlan<'a> {
     /// Gives the layers and top_k. Its number of rows means nothing.
-    row_shape: Shape,
-    start: usize,
+    pub(super) row_shape: Shape,
+    pub(super) start: usize,
     /// The most rows that `max_seq_len` allows.
     capacity: usize,
-    rows: usize,
-    pieces: Vec<SourceRows<'a>>,
+    pub(super) rows: usize,
+    pub(super) pieces: Vec<SourceRows<'a>>,
     filler: Option<Filler>,
-    padding: usize,
+    pub(super) padding: usize,
 }
 
 impl<'a> DecodePlan<'a> {
     pub(crate) fn new(row_shape: Shape, start: usize, options: &Options) -> Self {
         let capacity = options.max_seq_len.unwrap_or(usize::MAX).saturating_sub(start);
-        Self { row_shape, start, capacity, rows: 0, pieces: Vec::new(), filler: None, padding: 0 }
+        Self { capacity, ..Self::uncut(row_shape, start) }
+    }
+
+    /// A plan that takes every row that it is given, whatever `max_seq_len` is.
+    pub(super) fn uncut(row_shape: Shape, start: usize) -> Self {
+        Self { row_shape, start, capacity: usize::MAX, rows: 0, pieces: Vec::new(), filler: None, padding: 0 }
+    }
+
+    /// The plan for some of this plan's rows.
+    pub(super) fn slice(&self, wanted: Range<usize>) -> Self {
+        let (mut plan, mut first) = (Self::uncut(self.row_shape, self.start + wanted.start), 0);
+        for SourceRows { source, rows } in &self.pieces {
+            let row_of = |index: usize| rows.start + index.saturating_sub(first).min(rows.len());
+            plan.push(*source, row_of(wanted.start)..row_of(wanted.end));
+            first += rows.len();
+        }
+        plan.push_filler(self.filler.filter(|_| wanted.end > first));
+        plan
     }
 
     /// The rows as sent, with the payload's own start and filler.
@@ -75,25 +92,38 @@ impl<'a> DecodePlan<'a> {
         let widest = self.pieces.iter().filter_map(|piece| piece.source).map(|source| source.id_type.width()).max();
         self.rows.saturating_mul(self.row_shape.row_ids() * (widest.unwrap_or(0) + size_of::<i16>()))
     }
+
+    /// The checks that need the plan as a whole: its size, and whether its ids were wrapped to fit a byte.
+    pub(super) fn check(&self, options: &Options) -> Result<()> {
+        if self.rows > 0 {
+            self.row_shape.check_row_size()?;
+        }
+        let shape = self.row_shape.with_rows(self.rows)?;
+        let (bytes, max_bytes) = (shape.ids() * options.dtype.width(), options.max_bytes);
+        if bytes as u64 > max_bytes {
+            fail!(
+                Limit { field: "max_bytes", expected: max_bytes, got: bytes },
+                "a result of shape {shape} takes {bytes} bytes, above max_bytes={max_bytes}"
+            );
+        }
+        if let Some(layout) = &options.layout {
+            for SourceRows { source, rows } in &self.pieces {
+                source.map_or(Ok(()), |source| source.check_not_wrapped(layout, rows.clone()))?;
+            }
+        }
+        Ok(())
+    }
 }
 
 pub fn assemble(plan: &DecodePlan<'_>, options: &Options) -> Result<Routing> {
-    if plan.rows > 0 {
-        plan.row_shape.check_row_size()?;
-    }
+    plan.check(options)?;
+    assemble_part(plan, options)
+}
+
+/// For some rows of a plan that has passed [`DecodePlan::check`]. Every id is still checked.
+pub(super) fn assemble_part(plan: &DecodePlan<'_>, options: &Options) -> Result<Routing> {
     let shape = plan.row_shape.with_rows(plan.rows)?;
-    let (bytes, max_bytes) = (shape.ids() * options.dtype.width(), options.max_bytes);
-    if bytes as u64 > max_bytes {
-        fail!(
-            Limit { field: "max_bytes", expected: max_bytes, got: bytes },
-            "a result of shape {shape} takes {bytes} bytes, above max_bytes={max_bytes}"
-        );
-    }
-    if let Some(layout) = &options.layout {
-        for SourceRows { source, rows } in &plan.pieces {
-            source.map_or(Ok(()), |source| source.check_not_wrapped(layout, rows.clone()))?;
-        }
-    }
+    let bytes = shape.ids() * options.dtype.width();
     let storage = match (already_decoded(plan, options), options.dtype) {
         (Some(mut view), dtype) => {
             // Text that came in pieces was decoded without regard to its rows, so they are looked at now.
@@ -114,11 +144,11 @@ fn already_decoded(plan: &DecodePlan<'_>, options: &Options) -> Option<View> {
     // The first piece's ids from its first wanted row on, and how many of those bytes the pieces so far have taken.
     let (mut ids, mut taken): (Option<View>, usize) = (None, 0);
     for SourceRows { source, rows } in plan.pieces.iter().filter(|piece| !piece.rows.is_empty()) {
-        let (source, wanted) = ((*source)?, rows.start * row_ids..rows.end * row_ids);
-        let (decoded, reader) = (source.decoded()?, BlockReader::new(source, options.layout.as_ref()).ok()?);
-        let is_checked = i128::from(decoded.highest) <= reader.highest_id() && wanted.end <= decoded.count;
-        let own =
-            (is_checked && decoded.stored == options.dtype).then(|| decoded.ids.starting_at(wanted.start * width))?;
+        let (reader, wanted) =
+            (BlockReader::new((*source)?, options.layout.as_ref()).ok()?, rows.start * row_ids..rows.end * row_ids);
+        let decoded = reader.checked_ids(options.dtype, wanted.end)?;
+        let (view, span) = decoded.spans(wanted.start * width..wanted.end * width).next()?;
+        let own = (span.len() == wanted.len() * width).then(|| view.starting_at(span.start))?;
         if ids.get_or_insert_with(|| own.clone()).bytes().get(taken..)?.as_ptr() != own.bytes().as_ptr() {
             return None;
         }

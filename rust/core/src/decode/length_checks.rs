@@ -221,11 +221,11 @@ fn scattered_rows(source: &Source, chunks: usize) -> Error {
     )
 }
 
-/// Finds the completion's logprobs among `values`, and returns the index of the first.
+/// Finds the completion's entries in a list of logprobs, and returns the index of the first.
 ///
-/// `named` is the token that each entry names, if any do, and `completion` the sampled ids, if they are known.
-pub fn match_logprobs(values: &[f32], named: &[i32], completion: &[i32], reply: ReplyCounts) -> Result<usize> {
-    let (field, index, got) = ("logprobs", reply.index, values.len());
+/// `named` is the token that each entry names, or [`UNNAMED`], and `completion` the sampled ids, if they are known.
+pub fn match_logprobs(named: &[i32], completion: &[i32], reply: ReplyCounts) -> Result<usize> {
+    let (field, index, got) = ("logprobs", reply.index, named.len());
     let Some(count) = reply.completion_len else {
         fail!(
             Alignment { field: field },
@@ -240,20 +240,17 @@ pub fn match_logprobs(values: &[f32], named: &[i32], completion: &[i32], reply: 
             "{field}: expected one for each of the {count} tokens of choice {index}, got {got}"
         );
     };
-    let (values, named) = (&values[skipped..], named.get(skipped..).unwrap_or_default());
+    let named = &named[skipped..];
     let is_other = |(&named, &sampled): (&i32, &i32)| (named != sampled) & (named != UNNAMED);
     // A fold has no early exit, so it compiles to vector code.
-    if values.iter().fold(false, |found, value| found | value.is_nan()) {
-        let token = values.iter().take_while(|value| !value.is_nan()).count();
-        fail!(Alignment { field: field }, "{field}: token {token} of choice {index}'s completion has no value");
-    }
     if named.iter().zip(completion).fold(false, |found, pair| found | is_other(pair)) {
         let token = named.iter().zip(completion).take_while(|&pair| !is_other(pair)).count();
         let (expected, got) = (completion[token], named[token]);
-        fail!(
+        let error = error!(
             Alignment { field: field, expected: expected, got: got },
             "{field}: token {token} of choice {index}'s completion is {expected}, but its entry is for token {got}"
         );
+        return Err(if let Some(prompt) = reply.prompt_len { error.position(prompt + token) } else { error });
     }
     Ok(skipped)
 }

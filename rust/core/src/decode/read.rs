@@ -8,6 +8,7 @@ use crate::model::ids::{Id, MISSING, valid_ids, with_id_type};
 use crate::runtime::threads::{TASK_BYTES, Workers, ranges};
 use crate::wire::NestedLists;
 use crate::wire::base64::BLOCK_BYTES;
+use crate::wire::chain::ViewChain;
 use crate::wire::source::Encoding;
 use crate::{Error, Layout, Result, RowFormat, Source, error};
 
@@ -46,9 +47,21 @@ impl<'a> BlockReader<'a> {
 
     /// Fills `out` with the ids from index `first` on, each checked against the layout and `D`.
     pub fn read<D: Id>(&self, first: usize, out: &mut [D]) -> Result<()> {
+        if let Some(ids) = self.checked_ids(D::TYPE, first + out.len()) {
+            ids.copy_to(first * size_of::<D>(), bytemuck::cast_slice_mut(out));
+            return Ok(());
+        }
         let Some(done) = self.read_fused(first, out) else { return self.read_blocks(first, out) };
         self.read_blocks(first, &mut out[..done.start])?;
         self.read_blocks(first + done.end, &mut out[done.end..])
+    }
+
+    /// The source's ids as whole rows of `dtype`, if at least `count` of them have been decoded and checked already.
+    pub fn checked_ids(&self, dtype: crate::IdType, count: usize) -> Option<&'a ViewChain> {
+        let decoded = self.source.decoded()?;
+        let is_checked = i128::from(decoded.highest) <= self.highest_id() && count <= decoded.count;
+        let is_in_rows = decoded.ids.is_cut_between_rows(self.source.shape.row_ids() * dtype.width());
+        (is_checked && decoded.stored == dtype && is_in_rows).then_some(&decoded.ids)
     }
 
     /// Fills as much of `out` as a fused kernel can, and returns the range that it filled.

@@ -1,10 +1,11 @@
-//! Ids that have been decoded, with a record of where in their base64 text they came from.
+//! Ids that have been decoded, with a record of where in their input they came from.
 
 use std::ops::Range;
 
 use crate::arch::convert;
 use crate::model::ids::with_id_type;
-use crate::{IdType, View};
+use crate::wire::chain::ViewChain;
+use crate::{IdType, Memory};
 
 /// Every id passed the range check, so the conversion lost nothing, and [`Self::restore`] can undo it.
 #[derive(Clone)]
@@ -19,7 +20,7 @@ pub struct DecodedIds {
     /// No id is above this one.
     pub highest: i16,
     /// Begins with the `count` ids. After a complete payload comes a row of zeros, or the next payload's ids.
-    pub ids: View,
+    pub ids: ViewChain,
 }
 
 impl DecodedIds {
@@ -30,9 +31,9 @@ impl DecodedIds {
 
     /// Fills `out` with the wire's bytes from `offset` on, which must all lie within [`Self::bytes`].
     pub fn restore(&self, offset: usize, out: &mut [u8]) {
-        let (mut offset, width) = (offset - self.first_byte, self.wire.width());
+        let (mut offset, width, stored_width) = (offset - self.first_byte, self.wire.width(), self.stored.width());
         if self.wire == self.stored {
-            return out.copy_from_slice(&self.ids.bytes()[offset..][..out.len()]);
+            return self.ids.copy_to(offset, out);
         }
         const CHUNK: usize = 4096;
         // A chunk may begin and end within an id, so the scratch has room for two more.
@@ -40,14 +41,36 @@ impl DecodedIds {
         for out in out.chunks_mut(CHUNK) {
             let ids = offset / width..(offset + out.len()).div_ceil(width);
             with_id_type!(self.wire, W => {
-                let wire = bytemuck::cast_slice_mut::<_, W>(&mut scratch);
-                match self.stored {
-                    IdType::U8 => _ = convert(&self.ids.bytes()[ids], wire),
-                    _ => _ = convert(&bytemuck::cast_slice::<_, i16>(self.ids.bytes())[ids], wire),
+                let mut wire = bytemuck::cast_slice_mut::<_, W>(&mut scratch);
+                for slice in self.ids.slices(ids.start * stored_width..ids.end * stored_width) {
+                    match self.stored {
+                        IdType::U8 => _ = convert(slice, wire),
+                        _ => _ = convert(bytemuck::cast_slice::<_, i16>(slice), wire),
+                    }
+                    wire = &mut wire[slice.len() / stored_width..];
                 }
             });
             out.copy_from_slice(&bytemuck::cast_slice(&scratch)[offset % width..][..out.len()]);
             offset += out.len();
         }
+    }
+}
+
+/// Stands in for raw ids. [`DecodedText`](super::decoded_text::DecodedText) does the same for base64.
+impl Memory for DecodedIds {
+    fn size(&self) -> usize {
+        self.bytes().end
+    }
+
+    fn stable(&self) -> Option<&[u8]> {
+        None
+    }
+
+    fn copy_to(&self, offset: usize, out: &mut [u8]) {
+        self.restore(offset, out);
+    }
+
+    fn decoded_at(&self, _offset: usize) -> Option<&DecodedIds> {
+        Some(self)
     }
 }

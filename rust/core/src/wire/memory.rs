@@ -29,7 +29,7 @@ pub trait Memory: Send + Sync {
         self.stable().map(<[u8]>::as_ptr)
     }
 
-    /// For base64 that was decoded as it arrived: the ids that the characters at this offset became.
+    /// For input that has been decoded already: the ids that the bytes at this offset became.
     fn decoded_at(&self, _offset: usize) -> Option<&DecodedIds> {
         None
     }

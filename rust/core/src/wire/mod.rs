@@ -1,6 +1,7 @@
 //! The formats in which servers send routing. Each is recognised as a [`Source`](source::Source).
 
 pub(crate) mod base64;
+pub(crate) mod chain;
 pub(crate) mod declared;
 pub(crate) mod decoded;
 pub(crate) mod decoded_text;

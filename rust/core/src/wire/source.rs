@@ -33,7 +33,7 @@ impl Form {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Encoding {
     Raw,
     /// The text begins after `prefix` characters, and the ids after `header` decoded bytes.
@@ -41,6 +41,16 @@ pub(crate) enum Encoding {
         prefix: usize,
         header: usize,
     },
+}
+
+impl Encoding {
+    /// The characters before the base64, and the decoded bytes before the ids.
+    pub fn offsets(self) -> (usize, usize) {
+        match self {
+            Self::Raw => (0, 0),
+            Self::Base64 { prefix, header } => (prefix, header),
+        }
+    }
 }
 
 /// Routing that has not been decoded yet. Its size is known to match its shape.
@@ -156,7 +166,7 @@ impl Source {
 
     /// The ids, if they have been decoded already: from the first one on, and as this source's id type.
     pub(crate) fn decoded(&self) -> Option<&DecodedIds> {
-        let Encoding::Base64 { prefix, header } = self.encoding else { return None };
+        let (prefix, header) = self.encoding.offsets();
         let decoded = self.memory.decoded_at(0)?;
         ((decoded.prefix, decoded.first_byte, decoded.wire) == (prefix, header, self.id_type)).then_some(decoded)
     }

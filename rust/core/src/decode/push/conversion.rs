@@ -1,15 +1,17 @@
 //! Decodes one stretch of arriving base64 into growing storage.
 
+use super::id_buffer::IdBuffer;
 use crate::arch::{Kernel, STEP_CHARS, STEP_IDS, convert, decode_base64};
+use crate::decode::prefix::CommonPrefix;
 use crate::model::ids::{Id, valid_ids, with_id_type};
 use crate::runtime::storage::BEYOND_CACHE;
 use crate::runtime::threads::{TASK_BYTES, Workers};
 use crate::wire::base64::{BLOCK_BYTES, BLOCK_CHARS};
 use crate::wire::decoded::DecodedIds;
-use crate::{IdType, Result, Storage};
+use crate::{IdType, Result};
 
-/// The most that is allocated on the word of a header or a hint. Past it, storage grows as the ids arrive.
-const MAX_TRUSTED_SIZE: usize = 64 << 20;
+/// Steps that are decoded at a time while the ids are being compared, so that they are still in the cache for that.
+const COMPARED_STEPS: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Types {
@@ -50,20 +52,14 @@ impl Types {
 pub struct Conversion {
     pub types: Types,
     kernel: Option<Kernel>,
-    storage: Storage,
-    count: usize,
+    buffer: IdBuffer,
 }
 
 impl Conversion {
-    pub fn new(types: Types, expected_ids: Option<usize>) -> Result<Self> {
-        let storage = match expected_ids.map(|ids| ids.saturating_mul(types.stored.width())) {
-            Some(size @ ..=MAX_TRUSTED_SIZE) => Storage::new(size),
-            Some(_) => Storage::resizable(MAX_TRUSTED_SIZE),
-            None => Storage::resizable(0),
-        };
-        // The expected size may be wrong, so failing to allocate it must not fail the read.
-        let storage = storage.or_else(|_| Storage::resizable(0))?;
-        Ok(Self { types, kernel: Kernel::detect(types.wire, types.stored), storage, count: 0 })
+    /// `comparison` is with the reply's earlier choices, if it has any.
+    pub fn new(types: Types, expected_ids: Option<usize>, comparison: Option<CommonPrefix>) -> Result<Self> {
+        let buffer = IdBuffer::new(expected_ids.map(|ids| ids.saturating_mul(types.stored.width())), comparison)?;
+        Ok(Self { types, kernel: Kernel::detect(types.wire, types.stored), buffer })
     }
 
     /// Characters in one step, which is [`STEP_IDS`] ids. [`Self::decode_steps`] takes only whole steps.
@@ -73,33 +69,38 @@ impl Conversion {
 
     /// How many more steps fit without growing the storage.
     pub fn spare_steps(&self) -> usize {
-        (self.storage.bytes().len() / self.types.stored.width() - self.count) / STEP_IDS
-    }
-
-    fn room_for(&mut self, ids: usize) -> Result<&mut [u8]> {
-        let width = self.types.stored.width();
-        let (used, needed, size) = (self.count * width, (self.count + ids) * width, self.storage.bytes().len());
-        if needed > size {
-            self.storage.resize(needed.max(2 * size), used).or_else(|_| self.storage.resize(needed, used))?;
-        }
-        Ok(&mut self.storage.bytes_mut()[used..needed])
+        if self.buffer.is_comparing() { usize::MAX } else { self.buffer.spare() / self.types.stored.width() / STEP_IDS }
     }
 
     /// Decodes the short text before the first step or after the last. If it is invalid, adds nothing and
     /// returns false.
     pub fn decode_edge(&mut self, text: &[u8], skipped: usize) -> Result<bool> {
         let (types, bytes) = (self.types, (text.len() / 4 * 3).saturating_sub(skipped));
-        let count = types.decode_block(text, skipped, self.room_for(bytes / types.wire.width())?);
-        self.count += count.unwrap_or(0);
+        let count =
+            types.decode_block(text, skipped, self.buffer.room_for(bytes / types.wire.width() * types.stored.width())?);
+        self.buffer.commit(count.unwrap_or(0) * types.stored.width())?;
         Ok(count.is_some())
     }
 
     /// Decodes whole steps, and returns how many characters that took: all of them, unless some were invalid.
     pub fn decode_steps(&mut self, text: &[u8], threads: Option<usize>) -> Result<usize> {
+        let mut done = 0;
+        while done < text.len() {
+            let most = if self.buffer.is_comparing() { COMPARED_STEPS * self.step_chars() } else { text.len() };
+            let end = text.len().min(done + most);
+            done += self.decode_at_once(&text[done..end], threads)?;
+            if done < end {
+                break;
+            }
+        }
+        Ok(done)
+    }
+
+    fn decode_at_once(&mut self, text: &[u8], threads: Option<usize>) -> Result<usize> {
         let Self { types, kernel, .. } = *self;
         let (step_chars, step_bytes) = (self.step_chars(), STEP_IDS * types.stored.width());
-        let bypass_cache = self.storage.bytes().len() >= BEYOND_CACHE;
-        let out = self.room_for(text.len() / step_chars * STEP_IDS)?;
+        let bypass_cache = self.buffer.capacity() >= BEYOND_CACHE;
+        let out = self.buffer.room_for(text.len() / step_chars * step_bytes)?;
         let (workers, task_steps) = (Workers::new(threads, text.len() + out.len()), TASK_BYTES / step_chars);
         let tasks = text.chunks(task_steps * step_chars).zip(out.chunks_mut(task_steps * step_bytes)).enumerate();
         let first_invalid = workers.run(tasks, |(task, (text, out))| {
@@ -117,17 +118,16 @@ impl Conversion {
             Ok(())
         });
         let steps = first_invalid.err().unwrap_or(text.len() / step_chars);
-        self.count += steps * STEP_IDS;
+        self.buffer.commit(steps * step_bytes)?;
         Ok(steps * step_chars)
     }
 
     /// `row_ids` is the size of a row, if it is known. Whole rows get a row of zeros after them.
-    pub fn finish(mut self, prefix: usize, first_byte: usize, row_ids: Option<usize>) -> Result<DecodedIds> {
-        let Self { types: Types { wire, stored, highest }, count, .. } = self;
-        let spare = row_ids.filter(|&ids| count > 0 && count.is_multiple_of(ids)).unwrap_or(0);
-        self.room_for(spare)?.fill(0);
-        let size = (count + spare) * stored.width();
-        self.storage.resize(size, size)?;
-        Ok(DecodedIds { prefix, first_byte, wire, stored, count, highest, ids: self.storage.into() })
+    pub fn finish(self, prefix: usize, first_byte: usize, row_ids: Option<usize>) -> Result<DecodedIds> {
+        let Types { wire, stored, highest } = self.types;
+        let count = self.buffer.len() / stored.width();
+        let zeros = row_ids.filter(|&ids| count > 0 && count.is_multiple_of(ids)).unwrap_or(0);
+        let ids = self.buffer.finish(zeros * stored.width())?;
+        Ok(DecodedIds { prefix, first_byte, wire, stored, count, highest, ids })
     }
 }

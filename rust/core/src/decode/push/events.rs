@@ -3,11 +3,10 @@
 use memchr::memchr2;
 
 use super::scanner::{Document, Scanner};
-use super::{Context, Item};
+use super::{BOM, Context, Item};
 use crate::Result;
 use crate::model::fallible::{try_extend, try_push};
 
-const BOM: &[u8] = "\u{feff}".as_bytes();
 /// Longer than any field or event name that means something here.
 const LONGEST_NAME: usize = 64;
 
@@ -39,7 +38,7 @@ pub struct Events {
 }
 
 impl Events {
-    pub fn feed(&mut self, mut piece: &[u8], context: &Context, done: &mut Vec<Item>) -> Result<()> {
+    pub fn feed(&mut self, mut piece: &[u8], context: &mut Context, done: &mut Vec<Item>) -> Result<()> {
         while !piece.is_empty() {
             if std::mem::take(&mut self.after_return) && piece[0] == b'\n' {
                 piece = &piece[1..];
@@ -53,7 +52,7 @@ impl Events {
     }
 
     /// Also yields the last event, which a saved stream may leave without its blank line.
-    pub fn finish(mut self, context: &Context, done: &mut Vec<Item>) -> Result<()> {
+    pub fn finish(mut self, context: &mut Context, done: &mut Vec<Item>) -> Result<()> {
         self.end_line(context, done)?;
         self.end_event(done)?;
         if !self.has_events {
@@ -64,7 +63,7 @@ impl Events {
         Ok(())
     }
 
-    fn continue_line(&mut self, mut text: &[u8], context: &Context) -> Result<()> {
+    fn continue_line(&mut self, mut text: &[u8], context: &mut Context) -> Result<()> {
         if self.line == LineState::Field {
             let room = &text[..text.len().min(LONGEST_NAME - self.field.len())];
             let colon = room.iter().position(|&byte| byte == b':');
@@ -94,7 +93,7 @@ impl Events {
         self.field.strip_prefix(BOM).unwrap_or(&self.field)
     }
 
-    fn begin_value(&mut self, context: &Context) -> Result<()> {
+    fn begin_value(&mut self, context: &mut Context) -> Result<()> {
         self.line = match self.field() {
             b"data" => {
                 match &mut self.data {
@@ -118,7 +117,7 @@ impl Events {
         Ok(())
     }
 
-    fn end_line(&mut self, context: &Context, done: &mut Vec<Item>) -> Result<()> {
+    fn end_line(&mut self, context: &mut Context, done: &mut Vec<Item>) -> Result<()> {
         if self.line == LineState::Field {
             // Editors leave spaces on blank lines.
             if self.field().trim_ascii().is_empty() { self.end_event(done)? } else { self.begin_value(context)? }

@@ -6,6 +6,7 @@
 
 mod conversion;
 mod events;
+mod id_buffer;
 mod nesting;
 mod scanner;
 mod streaming;
@@ -14,8 +15,11 @@ use events::Events;
 pub use scanner::Document;
 use scanner::Scanner;
 
+use super::prefix::EarlierChoices;
 use crate::model::fallible::try_extend;
 use crate::{Options, Result};
+
+const BOM: &[u8] = "\u{feff}".as_bytes();
 
 /// A document that has arrived in full.
 pub enum Item {
@@ -30,10 +34,11 @@ struct Context {
     options: Options,
     /// The bytes still to come, going by the caller's `size_hint`. It only sizes allocations.
     left: Option<usize>,
+    earlier: EarlierChoices,
 }
 
 enum Framing {
-    /// Only this white space has arrived so far.
+    /// Only white space, or a byte order mark, has arrived so far.
     Unknown(Vec<u8>),
     Json(Scanner),
     Events(Events),
@@ -47,34 +52,39 @@ pub struct BodyReader {
 impl BodyReader {
     /// The body must be UTF-8.
     pub fn new(options: Options, size_hint: Option<usize>) -> Self {
-        Self { context: Context { options, left: size_hint }, framing: Framing::Unknown(Vec::new()) }
+        Self {
+            context: Context { options, left: size_hint, earlier: EarlierChoices::default() },
+            framing: Framing::Unknown(Vec::new()),
+        }
     }
 
     /// After an error, the reader is of no further use.
     pub fn feed(&mut self, piece: &[u8], done: &mut Vec<Item>) -> Result<()> {
         match &mut self.framing {
-            Framing::Json(scanner) => scanner.feed(piece, &self.context)?,
-            Framing::Events(events) => events.feed(piece, &self.context, done)?,
-            Framing::Unknown(space) => {
-                let Some(first) = piece.trim_ascii_start().first() else { return try_extend(space, piece) };
-                let space = std::mem::take(space);
-                self.framing = match first {
+            Framing::Json(scanner) => scanner.feed(piece, &mut self.context)?,
+            Framing::Events(events) => events.feed(piece, &mut self.context, done)?,
+            Framing::Unknown(lead) => {
+                let start = piece.iter().position(|byte| !byte.is_ascii_whitespace() && !BOM.contains(byte));
+                try_extend(lead, &piece[..start.unwrap_or(piece.len())])?;
+                let Some(start) = start else { return Ok(()) };
+                let lead = std::mem::take(lead);
+                self.framing = match piece[start] {
                     b'{' | b'[' => Framing::Json(Scanner::default()),
                     _ => Framing::Events(Events::default()),
                 };
-                self.feed(&space, done)?;
-                return self.feed(piece, done);
+                self.feed(lead.strip_prefix(BOM).unwrap_or(&lead), done)?;
+                return self.feed(&piece[start..], done);
             }
         }
         self.context.left = self.context.left.and_then(|left| left.checked_sub(piece.len()));
         Ok(())
     }
 
-    pub fn finish(self, done: &mut Vec<Item>) -> Result<()> {
+    pub fn finish(mut self, done: &mut Vec<Item>) -> Result<()> {
         match self.framing {
             Framing::Unknown(_) => done.push(Item::Body(Document::default())),
             Framing::Json(scanner) => done.push(Item::Body(scanner.finish()?)),
-            Framing::Events(events) => events.finish(&self.context, done)?,
+            Framing::Events(events) => events.finish(&mut self.context, done)?,
         }
         Ok(())
     }

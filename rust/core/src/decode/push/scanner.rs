@@ -82,7 +82,7 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    pub fn feed(&mut self, mut piece: &[u8], context: &Context) -> Result<()> {
+    pub fn feed(&mut self, mut piece: &[u8], context: &mut Context) -> Result<()> {
         while !piece.is_empty() {
             let taken = match self.state {
                 State::Between => self.between(piece, context)?,
@@ -182,18 +182,18 @@ impl Scanner {
         try_extend(json, format!("{} ", texts.len()).as_bytes())
     }
 
-    fn text(&mut self, piece: &[u8], Context { options, .. }: &Context) -> Result<usize> {
+    fn text(&mut self, piece: &[u8], context: &mut Context) -> Result<usize> {
         let State::Text { decoder, escape } = &mut self.state else { unreachable!("the caller matched it") };
         let Document { json, texts, anchors } = &mut self.document;
         if !escape.is_empty() {
             escape.push(piece[0]);
             if escape[1] != b'u' || escape.len() == 6 || !piece[0].is_ascii_alphanumeric() {
                 match unescaped(escape) {
-                    Some(char) => decoder.push(&[char], options)?,
+                    Some(char) => decoder.push(&[char], context)?,
                     None => {
                         // No routing text has this escape. Keep it in the JSON, so that the parser validates it.
                         try_extend(json, escape)?;
-                        decoder.push(b"?", options)?;
+                        decoder.push(b"?", context)?;
                     }
                 }
                 escape.clear();
@@ -201,14 +201,14 @@ impl Scanner {
             return Ok(1);
         }
         // A large piece may go on far past the text, so it is searched first, with threads.
-        let decoded = if piece.len() <= LARGE_WORK { decoder.push_unsearched(piece, options)? } else { 0 };
-        let end = find_special(&piece[decoded..], options.threads).map(|end| decoded + end);
-        decoder.push(&piece[decoded..end.unwrap_or(piece.len())], options)?;
+        let decoded = if piece.len() <= LARGE_WORK { decoder.push_unsearched(piece, &context.options)? } else { 0 };
+        let end = find_special(&piece[decoded..], context.options.threads).map(|end| decoded + end);
+        decoder.push(&piece[decoded..end.unwrap_or(piece.len())], context)?;
         let Some(end) = end else { return Ok(piece.len()) };
         if piece[end] == b'\\' {
             escape.push(b'\\');
         } else if let State::Text { decoder, .. } = std::mem::take(&mut self.state) {
-            try_push(texts, Arc::new(decoder.finish()?))?;
+            try_push(texts, Arc::new(decoder.finish(&mut context.earlier)?))?;
             try_push(anchors, (json.len(), self.offset + end))?;
             try_push(json, b'"')?;
         }

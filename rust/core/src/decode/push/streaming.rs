@@ -3,15 +3,19 @@
 //! - If the id type is known, ids go straight to their final type.
 //! - If it is not, or from the first id that is out of range, the decoded bytes are stored unchanged.
 //! - From the first character that is not base64, the text itself is stored, so that an error can name it.
+//! - The first rows are not stored if an earlier text of the reply began with the same.
 //! - Text past `max_seq_len` rows is counted and dropped.
 
+use super::Context;
 use super::conversion::{Conversion, Types};
+use crate::arch::STEP_IDS;
+use crate::decode::prefix::{EarlierChoice, EarlierChoices};
 use crate::decode::read::kernel_start;
 use crate::model::fallible::try_extend;
 use crate::wire::base64::encoded_len;
 use crate::wire::declared::DeclaredShape;
 use crate::wire::decoded_text::{DecodedText, Segment};
-use crate::{IdType, Options, Result, Shape, fail};
+use crate::{IdType, Memory, Options, Result, Shape, fail};
 
 /// Characters to wait for before decoding: enough for any header and for the ids before the first step.
 const OPENING: usize = 4096;
@@ -22,7 +26,7 @@ enum Stage {
     /// Waiting for the first [`OPENING`] characters.
     Opening,
     /// Decoding since character `start`. The first id is at offset `first_byte` of the decoded bytes.
-    Decoding { conversion: Conversion, start: usize, first_byte: usize, row_ids: Option<usize> },
+    Decoding { conversion: Box<Conversion>, start: usize, first_byte: usize, row_ids: Option<usize> },
     /// The text is not base64, so it is stored as it is.
     Damaged,
 }
@@ -41,6 +45,8 @@ pub struct StreamingDecoder {
     /// Characters before `pending`.
     taken: usize,
     prefix: usize,
+    /// The size of a stored row, which is the unit in which texts are compared. Any unit will do if that is unknown.
+    row_bytes: usize,
     /// How many characters can hold rows within `max_seq_len`.
     wanted: usize,
     /// How many characters `max_bytes` allows.
@@ -60,20 +66,22 @@ impl StreamingDecoder {
             pending: Vec::new(),
             taken: 0,
             prefix: 0,
+            row_bytes: STEP_IDS,
             wanted: usize::MAX,
             allowed: usize::MAX,
             dropped: (0, [0; 2]),
         }
     }
 
-    pub fn push(&mut self, mut chars: &[u8], options: &Options) -> Result<()> {
+    pub fn push(&mut self, mut chars: &[u8], context: &Context) -> Result<()> {
+        let options = &context.options;
         if matches!(self.stage, Stage::Opening) {
             let (opening, rest) = chars.split_at(chars.len().min(OPENING - self.pending.len()));
             try_extend(&mut self.pending, opening)?;
             if rest.is_empty() {
                 return Ok(());
             }
-            self.begin(options)?;
+            self.begin(context)?;
             chars = rest;
         }
         let held = self.taken + self.pending.len();
@@ -116,7 +124,8 @@ impl StreamingDecoder {
         Ok(used)
     }
 
-    pub fn finish(mut self) -> Result<DecodedText> {
+    /// Also adds the ids to `earlier`, for the reply's later texts to be compared with.
+    pub fn finish(mut self, earlier: &mut EarlierChoices) -> Result<DecodedText> {
         if let Stage::Decoding { conversion, .. } = &mut self.stage {
             // If these ids are invalid they are left out, and reading them from the text later raises the error.
             conversion.decode_edge(&self.pending, 0)?;
@@ -124,11 +133,20 @@ impl StreamingDecoder {
         self.end_decoding()?;
         self.text.push(self.pending.len(), Segment::Text(self.pending))?;
         self.text.push(self.dropped.0, Segment::Dropped { last: self.dropped.1 })?;
+        if let Some(decoded) = self.text.decoded_at(0) {
+            let (row_bytes, size) = (self.row_bytes, decoded.count * decoded.stored.width());
+            earlier.push(EarlierChoice {
+                ids: decoded.ids.clone(),
+                row_bytes,
+                len: size - size % row_bytes,
+                source: None,
+            });
+        }
         Ok(self.text)
     }
 
     /// Reads the header in the first characters, and decides how to decode, and how much.
-    fn begin(&mut self, options: &Options) -> Result<()> {
+    fn begin(&mut self, Context { options, earlier, .. }: &Context) -> Result<()> {
         let declared = self.object.unwrap_or_else(|| DeclaredShape::from_text(&self.pending));
         let has_unread_header = self.object.is_none() && declared.is_none() && DeclaredShape::has_magic(&self.pending);
         let by_layout = options.layout.as_ref().filter(|_| !has_unread_header).map(|layout| layout.empty_shape());
@@ -155,7 +173,8 @@ impl StreamingDecoder {
             .or(self.chars_hint)
             .map(|chars| chars.min(self.wanted).min(self.allowed));
         let expected = chars.map(|chars| chars / 4 * 3 / types.wire.width() + row_ids.unwrap_or(0));
-        let mut conversion = Conversion::new(types, expected)?;
+        self.row_bytes = row_ids.map_or(self.row_bytes, |ids| ids * types.stored.width());
+        let mut conversion = Conversion::new(types, expected, earlier.compare(self.row_bytes))?;
 
         let offset_of = |id: usize| header + id * types.wire.width();
         let edge = prefix + offset_of(kernel_start(0, types.stored, offset_of)) / 3 * 4;
@@ -164,7 +183,7 @@ impl StreamingDecoder {
         self.taken = if is_valid { edge } else { prefix };
         self.text.push(self.taken, Segment::Text(self.pending.drain(..self.taken).collect()))?;
         if is_valid {
-            self.stage = Stage::Decoding { conversion, start: edge, first_byte: header, row_ids };
+            self.stage = Stage::Decoding { conversion: conversion.into(), start: edge, first_byte: header, row_ids };
         } else {
             self.store_raw_bytes()?;
         }
@@ -206,8 +225,8 @@ impl StreamingDecoder {
     }
 
     fn store_raw_bytes(&mut self) -> Result<()> {
-        let (conversion, first_byte) = (Conversion::new(Types::BYTES, None)?, (self.taken - self.prefix) / 4 * 3);
-        self.stage = Stage::Decoding { conversion, start: self.taken, first_byte, row_ids: None };
+        let (conversion, first_byte) = (Conversion::new(Types::BYTES, None, None)?, (self.taken - self.prefix) / 4 * 3);
+        self.stage = Stage::Decoding { conversion: conversion.into(), start: self.taken, first_byte, row_ids: None };
         Ok(())
     }
 

@@ -5,6 +5,8 @@
 
 /// Lists of choices. An in-process engine calls its list `outputs`.
 const CHOICE_LISTS: &[&str] = &["choices", "outputs"];
+/// The list of items in a body of the Responses API, which has no choices.
+const OUTPUT_ITEMS: &str = "output";
 /// Objects that may hold routing, at any depth of a reply or a choice. The last one is LiteLLM's.
 const PARTS: &[&str] = &["meta_info", "sglext", "message", "delta", "nvext", "engine_data", "provider_specific_fields"];
 /// The path from a line of `vllm run-batch` to the reply in it.
@@ -15,6 +17,8 @@ const PAYLOADS: &[&str] = &["routed_experts", "completion_routed_experts", "moe_
 const PROMPT_PAYLOAD: &str = "prompt_routed_experts";
 /// megatron-core repeats the prompt's rows beside the whole. They are routing, but never needed.
 const COPIES: &[&str] = &["prompt_moe_topk_indices"];
+/// vLLM lists here the keys of the objects that hold the routing, if it has put that in a store.
+const STORED_ROUTING: &str = "aux_objects";
 /// Fireworks puts one token's routing in each entry of the logprobs.
 pub const PER_TOKEN_PAYLOAD: &str = "routing_matrix";
 
@@ -41,8 +45,10 @@ pub enum Place {
 
 impl Place {
     /// Every list of keys above, by name.
-    pub const KEYS: [(&str, &[&str]); 7] = [
+    pub const KEYS: [(&str, &[&str]); 9] = [
         ("choice_lists", CHOICE_LISTS),
+        ("output_items", &[OUTPUT_ITEMS]),
+        ("stored_routing", &[STORED_ROUTING]),
         ("parts", PARTS),
         ("batch_path", BATCH_PATH),
         ("payloads", PAYLOADS),
@@ -71,11 +77,13 @@ impl Place {
         match key {
             b"text" | b"content" => Self::GeneratedText,
             b"logprobs" | b"output_token_logprobs" | b"completion_logprobs" | b"compact_logprobs" => Self::Logprobs,
+            b"log_probs" | b"generation_log_probs" => Self::Logprobs,
             b"index" | b"id" | b"request_id" | b"custom_id" | b"object" | b"output_mode" => Self::Metadata,
             b"usage" | b"prompt_tokens" | b"completion_tokens" | b"output_token_logprobs_length" => Self::Metadata,
             b"finish_reason" | b"error" | b"detail" | b"status_code" => Self::Metadata,
             _ if key.ends_with(b"_ids") => Self::TokenIds,
-            _ if is_in(CHOICE_LISTS) || is_in(PARTS) || is_in(BATCH_PATH) => Self::Container,
+            _ if is_in(CHOICE_LISTS) || is_in(PARTS) || is_in(BATCH_PATH) || is_in(&[OUTPUT_ITEMS]) => Self::Container,
+            _ if is_in(&[STORED_ROUTING]) => Self::Metadata,
             _ if is_in(PAYLOADS) || is_in(&[PROMPT_PAYLOAD]) || is_in(COPIES) => Self::Payload,
             _ => Self::Skipped,
         }

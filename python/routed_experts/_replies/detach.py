@@ -30,22 +30,12 @@ def decode_payloads(choices: Choices, options: _core.Options) -> Choices:
     readings = _readings(choices)
     # By identity, since all choices hold the same prompt part of the split form.
     payloads = {id(part): part for choice in readings for part in (choice.prompt_payload, choice.payload)}
-    sources = _hold([_recognised(payload, options) for payload in payloads.values()], options, len(choices) == 1)
+    sources = [_recognised(payload, options) for payload in payloads.values()]
+    sources = _core.decode_ahead(sources, len(choices) == 1, options)
     held = {key: source or snapshot(payloads[key]) for key, source in zip(payloads, sources, strict=True)}
     for choice in readings:
         choice.prompt_payload, choice.payload = held[id(choice.prompt_payload)], held[id(choice.payload)]
     return choices
-
-
-def _hold(sources: list[Any], options: _core.Options, together: bool) -> list[Any]:
-    try:
-        real = [source for source in sources if source]
-        held = iter(_core.hold(real, options) if together else [_core.hold([one], options)[0] for one in real])
-        return [source and next(held) for source in sources]
-    except LimitError:
-        raise
-    except RoutingError:
-        return [None] * len(sources)
 
 
 def snapshot(value: Any) -> Any:
