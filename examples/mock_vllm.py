@@ -130,7 +130,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def receive_weights(iterator: Iterable[tuple[str, torch.Tensor]], **_: object) -> None:
-    Server.current.model.load_state_dict(dict(iterator))
+    # A sharded trainer frees each weight as it gathers the next.
+    Server.current.model.load_state_dict({name: weight.clone() for name, weight in iterator})
 
 
 def stand_in_for_the_vllm_package() -> None:
