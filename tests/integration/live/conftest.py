@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from server import serve  # noqa: E402
 from tiny_model import save_tiny_model  # noqa: E402
 
 SCRATCH = Path(os.environ["LIVE_SCRATCH"])
+# So that pytest stops the server when it is itself told to stop.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,9 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 from trl.generation.vllm_client import VLLMClient
+from vllm import SamplingParams
 
+import routed_experts as rx
 import trl
 from routed_experts.trl import with_replay
 
@@ -82,6 +84,11 @@ def test_without_replay_the_trainer_runs_other_experts(url, model, truth, spy, t
 
 
 # Last, because the engine leaves this process in a process group of torch.distributed.
-def test_colocate_mode(model, truth, spy, tmp_path):
+def test_colocate_mode(model, encode, truth, spy, tmp_path):
     trainer = train(with_replay(trl.GRPOTrainer), trl.GRPOConfig, model, tmp_path)
     assert_every_step_was_replayed(trainer, truth, spy)
+
+    # The engine's own objects, read directly.
+    sampling = SamplingParams(n=3, logprobs=0, max_tokens=24)
+    (output,) = trainer.vllm_generation.llm.generate({"prompt_token_ids": encode("blue")}, sampling, use_tqdm=False)
+    truth.assert_right(rx.read(output).samples())

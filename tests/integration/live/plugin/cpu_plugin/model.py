@@ -22,13 +22,14 @@ class Chunk:
         return torch.arange(self.start, len(self.slots))
 
 
-class PagedModel:
+class PagedModel(torch.nn.Module):
     """Keeps each token's keys, values and experts in the token's cache slot.
 
     So `experts[slots]` is what the routers chose for a request, even for a prefix that an earlier request computed.
     """
 
     def __init__(self, folder):
+        super().__init__()
         AttentionInterface.register("paged_cache", self._attend)
         self.module = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="paged_cache")
         self.load_weights(self.module.named_parameters())
@@ -54,7 +55,7 @@ class PagedModel:
         self.experts = torch.zeros(slots, config.num_hidden_layers, config.num_experts_per_tok, dtype=torch.int64)
 
     @torch.no_grad()
-    def run(self, chunks):
+    def forward(self, chunks):
         """Returns the logits that follow each chunk, and the experts of all the chunks' tokens."""
         self.chunks = chunks
         self.new_slots = torch.cat([chunk.slots[chunk.start :] for chunk in chunks])

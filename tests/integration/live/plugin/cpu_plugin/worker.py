@@ -100,7 +100,7 @@ class Worker(WorkerBase):
         request_ids = list(step.num_scheduled_tokens)
         requests = [self.requests[request_id] for request_id in request_ids]
         chunks = [self._next_chunk(request, step.num_scheduled_tokens[request.id]) for request in requests]
-        logits, experts = self.model.run(chunks)
+        logits, experts = self.model(chunks)
         logprobs = logits.log_softmax(-1)
 
         sampled = []
