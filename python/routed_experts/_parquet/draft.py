@@ -4,10 +4,10 @@ A Parquet file's columns are fixed before its first row is written. If later sam
 new *segment*, and `finish` writes all the segments again as one file.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ _WRITER_OPTIONS = {
     # This stores only what follows the bytes that a row shares with the row before it, within one page.
     "column_encoding": {"routing": "DELTA_BYTE_ARRAY"},
     "data_page_size": _MAX_ROW_GROUP_BYTES,
+    "write_batch_size": 1 << 16,
     "use_dictionary": False,
     "write_statistics": False,
     "write_page_checksum": True,
@@ -54,9 +55,11 @@ class Draft:
         return self._held.first_index + len(self._held.rows)
 
     def add(self, sample: Sample) -> None:
-        row, extra = row_of(sample), snapshot_extra(sample, len(self)) if sample.extra else {}
+        row, extra = row_of(sample), {}
         size = _ROW_OVERHEAD_BYTES + len(row["routing"] or b"") + _BYTES_PER_TOKEN * len(row["token_ids"])
-        size += approximate_bytes(extra)
+        if sample.extra:
+            extra = snapshot_extra(sample, len(self))
+            size += approximate_bytes(extra)
         if size > MAX_ROW_BYTES:
             field = f"samples[{len(self)}]"
             problem = f"{field}: expected at most {MAX_ROW_BYTES} bytes, which a Parquet cell holds, got {size}"
@@ -101,7 +104,7 @@ class Draft:
             schema = arrow_schema(pa, self._columns.fields())
             if not self._segments or self._segments[-1].schema != schema:
                 self._close_last_segment()
-                self._segments.append(_Segment(Path(mkdtemp(dir=self._scratch), "samples.parquet"), schema))
+                self._segments.append(_Segment(self._scratch / os.urandom(8).hex(), schema))
             self._segments[-1].write(held, held.table(pa, schema, self._columns))
         self._held = _RowGroup(first_index=len(self))
 
@@ -147,8 +150,8 @@ class _RowGroup:
 
     def _shares_a_prompt(self, row: Row, size: int) -> bool:
         """Whether an eighth of the row repeats the row before it. A sample without routing does not end a group."""
-        head = (row["routing"] or self._last_routing)[: size // 8]
-        return len(head) == size // 8 and self._last_routing.startswith(head)
+        routing, eighth = row["routing"] or self._last_routing, size // 8
+        return len(routing) >= eighth and self._last_routing.startswith(routing[:eighth])
 
 
 class _Segment:

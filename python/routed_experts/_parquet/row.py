@@ -68,12 +68,11 @@ def sample_of_row(foreign_row: Any, file_hints: Extra | None = None) -> Sample:
 
 
 def _narrowest_type(parts: Parts) -> str:
-    extremes = [0]
+    extremes = []
     for part in parts:
         extremes += _core.check_ids(rows_source(part), DEFAULTS)
-    if min(extremes) < 0:
-        return "int8" if max(extremes) <= 127 else "int16"
-    return "uint8" if max(extremes) <= 255 else "int16"
+    narrow, highest = ("int8", 127) if -1 in extremes else ("uint8", 255)
+    return narrow if max(extremes) <= highest else "int16"
 
 
 def _checksum(row: Row) -> int:
