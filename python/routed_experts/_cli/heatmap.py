@@ -33,7 +33,7 @@ class Load:
 
 
 class TotalLoad:
-    """Replies count as one model's if their layers and top_k agree."""
+    """Sums the load of many replies. Those with the same layers and top_k are taken to be from one model."""
 
     def __init__(self) -> None:
         self._totals: dict[tuple[int, int], NDArray[np.int64]] = {}

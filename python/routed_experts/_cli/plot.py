@@ -48,7 +48,7 @@ def _draw_load(axes: "Axes", load: Load) -> None:
     from matplotlib.ticker import MaxNLocator
 
     shares, low, high = load.shares(), min(_TICKS), max(_TICKS)
-    # Without its darkest ends, which could be taken for black.
+    # The darkest ends of the scale are left out, because black marks an unused expert.
     blue_to_red = ListedColormap(colormaps["RdBu_r"](np.linspace(0.08, 0.92, 255)))
     colours = blue_to_red.with_extremes(under=_UNUSED_COLOUR, bad=_NO_ROUTING_COLOUR)
     # Only an expert that was never chosen is put below the scale.

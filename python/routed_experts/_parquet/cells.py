@@ -1,4 +1,4 @@
-"""The cells of a row from any table library, which each wrap values and spell a null in their own way."""
+"""Reads the cells of a row from any table library. Each library wraps values, and marks a null, in its own way."""
 
 import re
 from typing import Any
@@ -48,8 +48,8 @@ def python_value(cell: Any) -> Any:
     return None if type(cell).__name__ in ("NAType", "NaTType") else cell
 
 
-def bulk_value(cell: Any) -> Any:
-    """As `small_value`, but long lists and bytes are not copied."""
+def per_token_value(cell: Any) -> Any:
+    """A long cell as a list, an array or bytes, without making a Python object of each member. None for a null."""
     if hasattr(cell, "as_py") and cell.is_valid:
         if hasattr(cell, "as_buffer") and "string" not in str(cell.type):
             return memoryview(cell.as_buffer())
@@ -58,11 +58,11 @@ def bulk_value(cell: Any) -> Any:
             return values.to_numpy(zero_copy_only=False)
     if isinstance(cell, list) or getattr(cell, "ndim", 0) > 0:
         return cell
-    return small_value(cell)
+    return value_or_none(cell)
 
 
-def small_value(cell: Any) -> Any:
-    """As `python_value`, for a column in which NaN can only be a null."""
+def value_or_none(cell: Any) -> Any:
+    """Like `python_value`, but NaN is None too. That suits our own columns, where pandas uses NaN for a null."""
     value = python_value(cell)
     return None if is_nan(value) else value
 

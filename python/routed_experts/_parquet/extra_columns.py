@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from .._values.errors import FormatError
-from .cells import UNNAMED_INDEX, bulk_value, is_nan, python_value
+from .cells import UNNAMED_INDEX, is_nan, per_token_value, python_value
 from .column_types import MAX_COLUMNS, NO_FIT, Fit, arrow_field, can_name_a_column, common_fit, fit_of, is_large_int
 from .extra_values import array_dtype, from_json, to_json
 from .schema import RESERVED_NAMES
 
 Extra = dict[str, Any]
+_NO_HINT = object()
 
 
 class ExtraColumns:
@@ -63,19 +64,16 @@ class ExtraColumns:
 
 def read_extra(cells: Mapping[str, Any], hints: Extra, others: Extra, *, nan_is_null: bool) -> Extra:
     """`cells` are the columns that are not ours. A value that was put there after `save` wins over the rest."""
-    extra = {}
+    extra = dict(others)
     for key, cell in cells.items():
-        hint = hints.get(key, "")
-        if hint and hint != "nan" and isinstance(hint, str) and (array := _as_array(cell, hint)) is not None:
+        hint = hints.get(key, _NO_HINT)
+        if isinstance(hint, str) and hint != "nan" and (array := _as_array(cell, hint)) is not None:
             extra[key] = array
         elif (value := python_value(cell)) is not None and not (nan_is_null and is_nan(value)):
-            was_rounded = (
-                type(hint) is int and hint.bit_length() <= 64 and type(value) is float and value == float(hint)
-            )
-            extra[key] = hint if was_rounded else value
-        elif hint in (None, "nan"):
+            extra[key] = hint if _is_rounded(value, hint) else value
+        elif hint is None or str(hint) == "nan":
             extra[key] = None if hint is None else math.nan
-    return others | extra if others else extra
+    return extra
 
 
 def json_object(text: Any, column: str) -> Extra:
@@ -91,10 +89,14 @@ def json_object(text: Any, column: str) -> Extra:
     return members
 
 
+def _is_rounded(value: Any, exact: Any) -> bool:
+    return type(value) is float and type(exact) is int and exact.bit_length() <= 64 and value == float(exact)
+
+
 def _as_array(cell: Any, dtype: str) -> Any:
     """None if the cell is null, or has been edited so that the dtype no longer holds it."""
     with suppress(ValueError, TypeError, OverflowError), np.errstate(all="ignore"):
-        values = bulk_value(cell)
+        values = per_token_value(cell)
         array = np.array(values if isinstance(values, list) else np.asarray(values), array_dtype(dtype))
         if array.ndim == 1 and np.array_equal(array, values, equal_nan=True):
             return array

@@ -14,7 +14,7 @@ from .._values.parts import Parts
 from .._values.routing import RoutedExperts
 from .._values.sample import Sample
 from .._values.sources import rows_source
-from .cells import bulk_value, cells_of, small_value
+from .cells import cells_of, per_token_value, value_or_none
 from .extra_columns import Extra, json_object, read_extra
 from .schema import COLUMNS, FORMAT_VERSION, REQUIRED_COLUMNS, RESERVED_NAMES, check_format_version
 
@@ -91,7 +91,7 @@ def _checksum(row: Row) -> int:
 
 def _split(cells: Row, hints: Extra) -> tuple[Row, Extra]:
     """Our columns, with None for those that the row lacks, and the user's values."""
-    version = _integer(small_value(cells.get("format_version", FORMAT_VERSION)), "format_version")
+    version = _integer(value_or_none(cells.get("format_version", FORMAT_VERSION)), "format_version")
     check_format_version(version)
     if absent := [name for name in REQUIRED_COLUMNS if name not in cells]:
         raise FormatError(f"expected a row that save() wrote, got one without {', '.join(absent)}", field=absent[0])
@@ -99,7 +99,7 @@ def _split(cells: Row, hints: Extra) -> tuple[Row, Extra]:
     nan_is_null = hasattr(cells["token_ids"], "ndim")
     row: Row = dict.fromkeys(RESERVED_NAMES)
     for name in COLUMNS[version]:
-        row[name] = (bulk_value if name in _PER_TOKEN_COLUMNS else small_value)(cells.pop(name, None))
+        row[name] = (per_token_value if name in _PER_TOKEN_COLUMNS else value_or_none)(cells.pop(name, None))
 
     nan_keys = row["extra_nan_keys"] or []
     if not isinstance(nan_keys, list):

@@ -91,7 +91,7 @@ def _items(file: Any) -> Iterator[Item]:
 
 
 def _samples(file: Any) -> Iterator[Item]:
-    # Parquet has its index at the end. A pipe cannot go there and back, and gzip would decompress everything again.
+    # A Parquet reader must seek. A pipe cannot, and gzip would decompress everything again, so those are copied.
     can_seek = file.seekable() and not isinstance(file, gzip.GzipFile)
     with nullcontext(file) if can_seek else tempfile.TemporaryFile() as seekable:
         if not can_seek:

@@ -1,11 +1,11 @@
-"""A window on a text that may be larger than memory."""
+"""Reads a text that may be larger than memory, holding only the part that is being looked at."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-# How far a pattern may look ahead.
+# How many characters a pattern may need to see before it matches.
 _LOOKAHEAD = 1024
 _LONGEST_LINE = 256 << 20
 # Files that were joined with `cat` may have a byte order mark in the middle.
@@ -58,6 +58,7 @@ class Window:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
+                # An error near the end of what is held may only mean that the rest has not been read yet.
                 if error.pos < len(self._text) - _LOOKAHEAD and not error.msg.startswith("Unterminated string"):
                     return None
             except (ValueError, RecursionError):
