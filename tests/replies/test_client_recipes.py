@@ -77,7 +77,7 @@ def test_groups_from_request_to_batch(page, server, recipe):
 
     prompts = [list(range(1, length + 1)) for length in range(1, 21)]
     for prompt, samples in zip(prompts, asyncio.run(steps(prompts)), strict=True):
-        assert recipe == "group" or len({id(sample.routing_parts[0]) for sample in samples}) == 1
+        assert len({id(sample.routing_parts[0]) for sample in samples}) == 1
         for index, sample in enumerate(samples):
             assert_sample(sample, answered(prompt, index))
         scored, batch = page.to_batch(samples, LAYOUT, len)
