@@ -72,6 +72,9 @@ test-trainers: test-replay
 	$(MAKE) lint-replay --assume-old=wheel
 	$(INTEGRATION)/megatron/run.sh dist/*.whl $(SUITE)
 	$(INTEGRATION)/trl/run.sh dist/*.whl $(SUITE)
+	$(INTEGRATION)/sharded/run.sh dist/*.whl $(SUITE)
+	$(INTEGRATION)/verl/run.sh dist/*.whl $(SUITE)
+	$(INTEGRATION)/agent/run.sh dist/*.whl
 
 test-data-tools: wheel
 	$(INTEGRATION)/ray/run.sh dist/*.whl

@@ -39,7 +39,7 @@ def test_rates_leave_out_dense_layers(layout):
 
 
 def test_diffs_that_earlier_releases_pickled_open():
-    stored = pickle.loads((DATA / "stored" / "diff-1" / "diff.pickle").read_bytes())
+    stored = pickle.loads((DATA / "stored" / "0.2.0" / "diff.pickle").read_bytes())
     assert stored == rx.Diff(2, 1, [0, 1, 0], 1, router_rate=0.25, overlap=0.875)
     oldest = pickle.loads((DATA / "stored" / "0.1.0" / "objects.pickle").read_bytes())["diff"]
     assert oldest == rx.Diff(2, 0, [0, 0], None, router_rate=0, overlap=1)

@@ -7,7 +7,6 @@ from typing import Literal, TypeAlias, TypedDict
 from numpy.typing import DTypeLike
 
 from .. import _core
-from .errors import RoutingError
 from .layout import MoeLayout
 
 Pad: TypeAlias = Literal["zeros", "repeat", "missing", "balanced"]
@@ -28,7 +27,5 @@ class Options(TypedDict, total=False):
 
 
 def fills_missing(on_missing: OnMissing) -> bool:
-    """Checks the option, for a function that makes no `_core.Options` of it."""
-    if on_missing not in ("raise", "fill"):
-        raise RoutingError(f"on_missing must be 'raise' or 'fill', got {on_missing!r}", field="on_missing")
-    return on_missing == "fill"
+    """Whether the option is "fill". Any value but that and "raise" is an error."""
+    return _core.Options(on_missing=on_missing).fills_missing

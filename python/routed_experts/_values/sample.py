@@ -82,8 +82,8 @@ class Sample:
         if extra is not None:
             vars(self)["extra"] = _read_extra(extra)
 
-    @staticmethod
-    def from_row(row: Any) -> Sample:
+    @classmethod
+    def from_row(cls, row: Any) -> Self:
         """The sample in one row of a file that `save` wrote, as another library read it.
 
         Args:
@@ -107,7 +107,9 @@ class Sample:
         """
         from .._parquet.row import sample_of_row  # here, because that module builds on this one
 
-        return sample_of_row(row)
+        sample = object.__new__(cls)
+        vars(sample).update(vars(sample_of_row(row)))
+        return sample
 
     @property
     def routing(self) -> RoutedExperts | None:
