@@ -6,16 +6,8 @@ cd "$(dirname "$0")"
 source ../trl/env.sh
 prepare_torch_venv "$wheel"
 use_trl "$TRL_NEWEST"
-python=$TORCH_VENV/bin/python
-
-# vLLM lies in a folder of its own, over the torch environment, so that the other suites do not see it.
-overlay=$TORCH_VENV/overlays/vllm
-if ! cmp -s pins.txt "$overlay/pins.txt"; then
-    rm -rf "$overlay"
-    "$python" -m uv pip install --quiet --python "$python" --no-deps --target "$overlay" --requirement pins.txt
-    cp pins.txt "$overlay/pins.txt"
-fi
-export PYTHONPATH=$PWD/plugin:$overlay:$PYTHONPATH
+use_overlay vllm pins.txt
+export PYTHONPATH=$PWD/plugin:$PYTHONPATH
 
 LIVE_SCRATCH=$(mktemp -d)
 trap 'rm -rf "$LIVE_SCRATCH"' EXIT
@@ -29,4 +21,4 @@ export MASTER_ADDR=127.0.0.1 MASTER_PORT=29500
 # TRL needs the server's development routes.
 export VLLM_SERVER_DEV_MODE=1
 
-"$python" -m pytest -q -p no:cacheprovider "${@:2}"
+"$TORCH_VENV/bin/python" -m pytest -q -p no:cacheprovider "${@:2}"
