@@ -60,7 +60,9 @@ class RandomServer(Server):
             return super().answer(route, request)
         prompt, options, choices = request["token_ids"], request["sampling_params"], []
         for index, completion in enumerate(self.sample([prompt] * options["n"], options["max_tokens"])):
-            content = [{"token_id": token, "logprob": -1.0, "top_logprobs": []} for token in completion.token_ids]
+            # Older releases of vLLM and TRL name the token as text.
+            names = [{"token_id": token, "token": f"token_id:{token}"} for token in completion.token_ids]
+            content = [name | {"logprob": -1.0, "top_logprobs": []} for name in names]
             candidates = [[token, 1, 2] for token in completion.token_ids]
             choices.append(
                 self.choice(index, completion) | {"logprobs": {"content": content}, "sampling_mask": candidates}

@@ -154,6 +154,7 @@ def test_something_that_is_no_trainer():
         with_replay(tiny_model())
 
 
+@pytest.mark.skipif(OLDEST, reason="importing it there needs aiohttp")
 def test_async_grpo():
     with pytest.raises(rx.RoutingError, match="drops routing in the process that generates"):
         with_replay(import_module("trl.experimental.async_grpo").AsyncGRPOTrainer)
