@@ -86,7 +86,9 @@ class Attachment:
         if not graph.is_in_backward():
             self.abandon()
             self._thread.running = Pass(self.layout, call, self.blocks.current())
-        elif self._has_forced and graph.is_second_call(self):
+            return
+        self.recomputes += 1
+        if self._has_forced and graph.is_second_call(self):
             raise RoutingError(_SHARED_CHECKPOINT)
 
     def end(self, output: Any) -> None:

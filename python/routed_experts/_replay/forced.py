@@ -26,7 +26,7 @@ def narrow_type(layout: MoeLayout) -> str:
 class _OnDevice(NamedTuple):
     ids: tuple[torch.Tensor, ...]
     source: torch.Tensor | None
-    has_row: torch.Tensor
+    lacks_row: torch.Tensor
 
 
 @dataclass(eq=False)
@@ -59,21 +59,21 @@ class ForcedRouting:
         has_row, needs_row = np.append(self.has_row, False)[order], np.append(self.needs_row, False)[order]
         return ForcedRouting(self.ids, has_row, np.append(self.sample, -1)[order], needs_row, np.maximum(order, 0))
 
-    def experts(self, router: int, own: torch.Tensor) -> torch.Tensor:
-        """One router's recorded experts as int64, and its `own` for the tokens that have no row."""
+    def recorded(self, router: int, own: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """One router's ids, on the device of its `own` choice; and as `[tokens, 1]`, where they are only filler."""
         if len(own) != len(self.has_row):
             expected, got = len(self.has_row), len(own)
             raise AlignmentError(f"the routing has {expected} rows, but a router got {got}", expected=expected, got=got)
-        if not self.ids.shape[1]:
-            return own.to(torch.long, memory_format=torch.contiguous_format, copy=True)
-        if own.device not in self._on_device:  # the ids are sent once, and stay narrow on the device
+        if own.device not in self._on_device:  # everything is sent once for each device
             self._on_device[own.device] = _OnDevice(
                 to_device(self.ids, own.device).unbind(),
                 None if self.source is None else to_device(self.source, own.device),
-                to_device(self.has_row[:, None], own.device),
+                to_device(~self.has_row[:, None], own.device),
             )
-        ids, source, has_row = self._on_device[own.device]
-        return torch.where(has_row, ids[router] if source is None else ids[router].index_select(0, source), own.long())
+        ids, source, lacks_row = self._on_device[own.device]
+        if not self.ids.shape[1]:
+            return own, lacks_row
+        return ids[router] if source is None else ids[router].index_select(0, source), lacks_row
 
 
 def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:

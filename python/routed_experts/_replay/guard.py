@@ -13,9 +13,12 @@ from numpy.typing import NDArray
 from .. import Sample
 from .._values.public_name import publish
 
-# `make replay` measures both sides of these two limits on a trained model.
-_MAX_SCORE_GAP = 0.2  # in standard deviations of the token's scores
-_MAX_RANK_GAP = 0.2  # where 0 is the router's own choice, and 1 is what random experts get
+# How much worse than its own the recorded experts may be, at the model's first router. `make replay` measures both
+# sides of these limits on a trained model.
+_MAX_SCORE_GAP = 0.25  # between the sums of their scores, in standard deviations of such a sum
+_MAX_RANK_GAP = 0.1  # between their worst experts, where 1 is the gap that random experts have
+# Server and trainer drift apart from layer to layer, while a wrong expert does most harm early. So the limits widen.
+_WIDENING_PER_ROUTER, _MAX_WIDENING = 0.25, 3.0
 
 # A sample is reported if this many of its tokens were rejected, and they make up this share of it ...
 _MIN_REJECTED, _MIN_SHARE = 5, 0.05
@@ -39,8 +42,8 @@ class ForeignRoutingWarning(UserWarning):
 publish("routed_experts.torch", ForeignRoutingWarning)
 
 
-def is_implausible(scores: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
-    """For each token, whether its recorded experts are far worse than the router's own, in score and in rank.
+def is_implausible(scores: torch.Tensor, choices: torch.Tensor, depth: int) -> torch.Tensor:
+    """As `[tokens, 1]`, whether the recorded experts are far worse than the router's own, in score and in rank.
 
     Either measure alone would reject right rows. With few experts, one step in rank is large. With a peaked softmax,
     one step in score is. Both compare with the router's own choice, which under grouping is not the global top-k.
@@ -48,20 +51,23 @@ def is_implausible(scores: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
     Args:
         scores: `[tokens, experts]`, before any group of experts is masked out.
         choices: `[2, tokens, top_k]`: the router's own experts, and the recorded ones.
+        depth: How many of the whole model's routers come before this one.
     """
     experts, top_k = scores.shape[1], choices.shape[2]
+    widening = min(1 + _WIDENING_PER_ROUTER * depth, _MAX_WIDENING)
     scores = scores.detach().float()
     chosen = scores.expand(2, -1, -1).gather(2, choices)
     own_total, recorded_total = chosen.sum(2)
     # This is the standard deviation times the root of `experts`. On a CPU, `std` takes several times as long.
     spread = torch.linalg.vector_norm(scores - scores.mean(1, keepdim=True), dim=1)
-    is_near_in_score: torch.Tensor = own_total - recorded_total <= spread * (_MAX_SCORE_GAP * top_k / experts**0.5)
+    score_limit = spread * (widening * _MAX_SCORE_GAP * (top_k / experts) ** 0.5)
 
-    # The rank of each choice's worst expert, which takes no sort.
-    own_rank, recorded_rank = (scores > chosen.amin(2, keepdim=True)).sum(2, dtype=torch.int16)
-    random_gap = (experts - top_k) * top_k / (top_k + 1)
-    is_near_in_rank: torch.Tensor = recorded_rank - own_rank <= int(_MAX_RANK_GAP * random_gap)
-    return ~(is_near_in_score | is_near_in_rank)
+    # Ranks each choice's worst expert without a sort: the experts above it less those below it, which is 2 a step.
+    own_rank, recorded_rank = (scores - chosen.amin(2, keepdim=True)).sign_().sum(2)
+    rank_limit = 2 * widening * _MAX_RANK_GAP * (experts - top_k) * top_k / (top_k + 1)
+    # Written so that a limit of NaN, from scores that are masked with -inf, leaves the verdict to the rank.
+    is_near: torch.Tensor = (own_total - recorded_total <= score_limit) | (recorded_rank - own_rank <= rank_limit)
+    return ~is_near[:, None]
 
 
 def warning_for(

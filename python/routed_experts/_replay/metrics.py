@@ -67,11 +67,13 @@ class PassCounts:
             self._result = torch.cat([to_device(part, by_token.device).flatten() for part in parts])
         self._by_token, self._loads = None, []
 
-    def is_on_host(self) -> bool:
-        """Whether `add_to` would not wait. The first call starts the copy to the host."""
+    def start_copy(self) -> None:
+        """Asks for the counts to be copied to the host, and does not wait for them."""
         if self._result is not None and not self._result.is_cpu:
             device, self._result = self._result.device, self._result.to("cpu", non_blocking=True)
             self._copied = torch.accelerator.current_stream(device).record_event()
+
+    def has_arrived(self) -> bool:
         return self._copied is None or self._copied.query()
 
     def add_to(self, totals: NDArray[np.int64], loads: NDArray[np.int64]) -> ForeignRoutingWarning | None:
@@ -106,10 +108,10 @@ class Metrics:
     def add(self, counts: PassCounts) -> None:
         with self._lock:
             self._unread.append(counts)
-            while len(self._unread) > _MAX_UNREAD_PASSES and self._unread[0].is_on_host():
+            if len(self._unread) > _MAX_UNREAD_PASSES:
+                self._unread[-1 - _MAX_UNREAD_PASSES].start_copy()
+            while len(self._unread) > _MAX_UNREAD_PASSES and self._unread[0].has_arrived():
                 self._read_oldest()
-            if len(self._unread) > _MAX_UNREAD_PASSES + 1:
-                self._unread[-1 - _MAX_UNREAD_PASSES].is_on_host()  # its copy must not queue behind the oldest one's
 
     def _read_oldest(self) -> None:
         totals, loads = self._sums[:_TOTALS], self._sums[_TOTALS:].reshape(self._layout.layers, -1)

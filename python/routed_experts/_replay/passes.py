@@ -22,12 +22,12 @@ class Pass:
         self.may_be_recomputed = False
         self.layers_run: set[int] = set()
         self.experts_used: dict[int, torch.Tensor] = {}  # by layer, and only if the pass may be recomputed
-        self._layout = layout
+        self._layout, self._moe_layers = layout, layout.moe_layers
         self._narrow = getattr(torch, narrow_type(layout))
-        self._routers = {layer: index for index, layer in enumerate(call.layers if call else layout.moe_layers)}
+        self._routers = {layer: index for index, layer in enumerate(call.layers if call else self._moe_layers)}
         self._captures = [block.capture for block in blocks if block.capture is not None and call]
         self._own: dict[int, torch.Tensor] = {}
-        self._is_rejected: torch.Tensor | None = None
+        self._is_rejected: torch.Tensor | None = None  # also true for tokens without a row, which are not counted
         for block in blocks:
             block.is_used = True
         self._forcing = next((block.forcing for block in reversed(blocks) if block.forcing), None)
@@ -44,18 +44,17 @@ class Pass:
             self._own[layer] = own.to(self._narrow, copy=True)
         if self._forcing is None or self._routing is None:
             return own
-        experts = self._routing.experts(self._routers[layer], own)
-        choices = torch.stack([own, experts])
+        recorded, keeps_own = self._routing.recorded(self._routers[layer], own)
+        choices = torch.stack([own, recorded])
         if self._counts is not None:
             self._counts.add(layer, choices)
         if self._forcing.is_judged:
             # A wrong row looks plausible to some routers by chance, so a token stays rejected for the rest of the pass.
-            is_rejected = is_implausible(scores, choices)
-            if self._is_rejected is not None:
-                is_rejected |= to_device(self._is_rejected, own.device)
-            self._is_rejected = is_rejected
+            earlier = keeps_own if self._is_rejected is None else to_device(self._is_rejected, own.device)
+            self._is_rejected = earlier | is_implausible(scores, choices, self._moe_layers.index(layer))
             if self._forcing.is_guarded:
-                experts = torch.where(is_rejected[:, None], own, experts)
+                keeps_own = self._is_rejected
+        experts = torch.where(keeps_own, own, choices[1])
         if self.may_be_recomputed:
             # Deciding again would not do: near a tie, a recompute's scores can fall the other way.
             self.experts_used[layer] = experts.to(self._narrow)

@@ -42,6 +42,9 @@ def prepare(routing: object, layout: MoeLayout, on_missing: OnMissing) -> Arrang
             f"got {type(routing).__name__}"
         )
     if on_missing == "raise" and (missing := np.count_nonzero(routing.missing)):
+        if not np.any(routing.mask):  # filling would only turn replay off
+            cause = "Either routing was not requested, or the server's kernel captured no routing and sent zeros"
+            raise MissingRoutingError(f"no token of the batch has a row. {cause}", field="batch")
         raise MissingRoutingError(f"{missing} tokens of the batch have no row", field="batch", remedy="own_choice")
     return _from_batch(routing, layout) if isinstance(routing, Batch) else _from_shard(routing, layout)
 
