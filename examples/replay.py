@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import routed_experts as rx
-from routed_experts.torch import RouterReplay
+from routed_experts.torch import RouterReplay, model_inputs
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 RECORDED = Path(__file__).parents[1] / "tests" / "data" / "replies"
@@ -22,14 +22,7 @@ GRANITE_REPLIES = [RECORDED / "vllm_granite_chat.json", RECORDED / "vllm_granite
 
 def read_samples(paths: list[Path], layout: rx.MoeLayout) -> list[rx.Sample]:
     replies = [rx.read(path.read_bytes(), layout=layout) for path in paths]
-    return [reply.sample(choice) for reply in replies for choice in reply.choices]
-
-
-def model_inputs(samples: list[rx.Sample]) -> dict[str, torch.Tensor]:
-    """Stands for the trainer's own collator. Replay checks that its tokens are the routing's."""
-    tokens = [torch.tensor(sample.token_ids, dtype=torch.long) for sample in samples]
-    labels = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True, padding_value=-100)
-    return {"input_ids": labels.clamp(min=0), "attention_mask": labels >= 0, "labels": labels}
+    return [sample for reply in replies for sample in reply.samples()]
 
 
 def main() -> None:
@@ -46,12 +39,14 @@ def main() -> None:
     replay = RouterReplay(model)
 
     samples = read_samples(arguments.replies, replay.layout)
-    inputs = model_inputs(samples)
+    batch = rx.stack(samples, layout=replay.layout)
+    inputs = model_inputs(batch, device=model.device)
+    labels = inputs["input_ids"].masked_fill(torch.as_tensor(~batch.generated, device=model.device), -100)
 
     # As the model learns, its routers drift from the server's. Replay keeps each token on the server's experts.
     for step in range(3):
         with replay.force(samples):
-            loss = model(**inputs).loss
+            loss = model(**inputs, labels=labels).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -17,7 +17,7 @@ from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 import routed_experts as rx
 from routed_experts.torch import RouterReplay
 
-LINES, TOKENS, LAYERS, TOP_K, ROUNDS = 8, 16_384, 48, 8, 9
+SAMPLES, TOKENS, LAYERS, TOP_K, ROUNDS = 8, 16_384, 48, 8, 9
 
 
 class ReachedEmbeddingError(Exception):
@@ -31,7 +31,7 @@ def stop(*_: object) -> None:
 def make_samples(experts: int) -> list[rx.Sample]:
     random = np.random.default_rng(0)
     cells = random.random((4096, experts)).argsort()[:, :TOP_K].astype(np.uint8 if experts <= 256 else np.int16)
-    rows = (cells[random.integers(len(cells), size=(TOKENS - 1, LAYERS))] for _ in range(LINES))
+    rows = (cells[random.integers(len(cells), size=(TOKENS - 1, LAYERS))] for _ in range(SAMPLES))
     return [rx.Sample(random.integers(64, size=TOKENS), ids) for ids in rows]
 
 

@@ -1,8 +1,8 @@
 """What replay adds to a training step of a small Qwen3-MoE, on one CPU thread.
 
 The baseline is the same model with nothing attached. Replay forces the model's own routing, so that both give each
-expert the same tokens. Its time includes `force(samples)`, the check of the tokens, and `metrics()`. The two take
-turns in going first, and share their weights, so that neither gains from where those lie in memory.
+expert the same tokens. Its time includes `force(samples)`, the check of the tokens, the guard and `metrics()`.
+The two take turns in going first, and share their weights, so that neither gains from where those lie in memory.
 """
 
 import copy
@@ -19,6 +19,7 @@ from routed_experts.torch import RouterReplay
 # hidden size, experts, top_k, samples, tokens, checkpointing, rounds
 CASES = [
     (64, 16, 4, 2, 32, False, 60),
+    (64, 16, 4, 4, 128, False, 60),
     (128, 32, 4, 4, 128, False, 50),
     (128, 32, 4, 4, 128, True, 36),
     (256, 64, 8, 1, 512, False, 14),
@@ -55,15 +56,17 @@ def time_step(model: Qwen3MoeForCausalLM, input_ids: torch.Tensor, samples: list
     return time.thread_time() - start
 
 
-def measure(hidden: int, experts: int, top_k: int, lines: int, tokens: int, checkpointing: bool, rounds: int) -> None:
+def measure(
+    hidden: int, experts: int, top_k: int, batch_rows: int, tokens: int, checkpointing: bool, rounds: int
+) -> None:
     plain = build(hidden, experts, top_k)
     if checkpointing:
         plain.activation_checkpointing_enable({"use_reentrant": False})
     replayed = copy.deepcopy(plain, {id(weight): weight for weight in plain.parameters()})
-    input_ids = torch.randint(1024, (lines, tokens))
+    input_ids = torch.randint(1024, (batch_rows, tokens))
     with RouterReplay(replayed).capture() as seen:
         replayed(input_ids=input_ids)
-    samples = [rx.Sample(line, ids[:-1]) for line, ids in zip(input_ids, seen.ids, strict=True)]
+    samples = [rx.Sample(row, ids[:-1]) for row, ids in zip(input_ids, seen.ids, strict=True)]
 
     sides, pairs = [(plain, input_ids, None), (replayed, input_ids, samples)], []
     for turn in range(rounds + 2):
@@ -72,7 +75,7 @@ def measure(hidden: int, experts: int, top_k: int, lines: int, tokens: int, chec
     without, with_replay = (statistics.median(times) * 1e3 for times in zip(*pairs[2:], strict=True))
     ratio = statistics.median(second / first for first, second in pairs[2:])
     model = f"hidden size {hidden}, top {top_k} of {experts}" + ", checkpointed" * checkpointing
-    print(f"| {model} | {lines} x {tokens} | {without:.1f} ms | {with_replay:.1f} ms | {ratio:.3f} |", flush=True)
+    print(f"| {model} | {batch_rows} x {tokens} | {without:.1f} ms | {with_replay:.1f} ms | {ratio:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 # Sourced from the repository's root, by the tests and benchmarks that need megatron-core.
 source tests/integration/torch_env.sh
-export TORCHDYNAMO_DISABLE=1 OMP_NUM_THREADS=1
+# On a CPU even where there is a GPU: on_cpu.py stands in for CUDA, and the ranks talk through gloo.
+export TORCHDYNAMO_DISABLE=1 OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES=
 
 find_python_3_12() {
     local python

@@ -15,6 +15,7 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from trainers import VOCABULARY
 
 from routed_experts import MoeLayout
+from routed_experts.megatron import RouterReplay
 
 # With virtual stages, the first chunk of the first pipeline rank has no router.
 LAYOUT = MoeLayout(layers=8, top_k=2, num_experts=8, dense_layers=[0, 1, 5])
@@ -28,6 +29,11 @@ RECOMPUTES = {
 needs_hybrid_model = pytest.mark.skipif(
     not importlib.util.find_spec("megatron.core.models.hybrid"), reason="this megatron-core has no HybridModel"
 )
+
+
+def unguarded(chunks, layout=LAYOUT):
+    """Most tests force random rows, since those show best whether a row reached its token."""
+    return RouterReplay(chunks, layout=layout, guard=False)
 
 
 def make_config(layout, **settings):

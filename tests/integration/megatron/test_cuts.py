@@ -9,11 +9,10 @@ import torch
 import trainers
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import scatter_to_sequence_parallel_region
-from models import LAYOUT, gpt_chunks, needs_hybrid_model
+from models import LAYOUT, gpt_chunks, needs_hybrid_model, unguarded
 from ranks import as_rank
 
 import routed_experts as rx
-from routed_experts.megatron import RouterReplay
 
 WORLDS = [
     (1, 1),
@@ -51,7 +50,7 @@ def test_the_ranks_together_force_each_token_once(tp, cp):
     for rank in range(tp * cp):
         with last_stage(rank, tp, cp):
             (model,) = gpt_chunks()
-            replay = RouterReplay(model, layout=LAYOUT)
+            replay = unguarded(model)
             _, table = trainers.make_samples([511], LAYOUT)
             seen = judge.watch([model], table)
             for seed in range(4):
@@ -71,7 +70,7 @@ def test_without_sequence_parallelism_each_tp_rank_routes_every_token():
     with last_stage(1, tp=2, cp=1):
         (model,) = gpt_chunks(sequence_parallel=False)
         counts = judge.watch([model], TABLE)
-        with RouterReplay(model, layout=LAYOUT).force(SAMPLES):
+        with unguarded(model).force(SAMPLES, on_missing="fill"):
             run(model, trainers.verl, SAMPLES)
     assert (counts["forward wrong"], counts["forward forced"] * 5) == (
         0,
@@ -100,7 +99,7 @@ def test_other_samples_are_refused_by_some_cp_rank(trainer, is_cut, samples):
         with last_stage(rank, tp=1, cp=2):
             (model,) = gpt_chunks()
             try:
-                with RouterReplay(model, layout=LAYOUT).force(samples):
+                with unguarded(model).force(samples, on_missing="fill"):
                     run_later_stage(model, trainer(SAMPLES, is_cut), trainer(SAMPLES, True)["input_ids"])
             except rx.AlignmentError:
                 refusals += 1
@@ -113,7 +112,7 @@ def test_the_error_names_the_token(trainer):
         (model,) = gpt_chunks()
         with (
             pytest.raises(rx.AlignmentError, match="token 500 of sample 0, position 2") as caught,
-            RouterReplay(model, layout=LAYOUT).force([with_token_changed(SAMPLES[0], 2), *SAMPLES[1:]]),
+            unguarded(model).force([with_token_changed(SAMPLES[0], 2), *SAMPLES[1:]], on_missing="fill"),
         ):
             run(model, trainer, SAMPLES)
     assert (caught.value.expected, caught.value.got, caught.value.position) == (500, 3, 2)
@@ -125,9 +124,38 @@ def test_a_contiguous_cut_is_told_from_a_zigzag_that_also_fits():
     with last_stage(0, tp=1, cp=2):
         (model,) = gpt_chunks()
         counts, given = judge.watch([model], table), trainers.arguments(torch.tensor([[1, 2]]), [3], [4])
-        with RouterReplay(model, layout=LAYOUT).force(samples):
+        with unguarded(model).force(samples, on_missing="fill"):
             run_later_stage(model, given, given["input_ids"])
     assert (counts["forward wrong"], counts["forward forced"]) == (0, 6)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("lengths", [[21, 9, 30], [24, 12, 32]])
+def test_one_zigzag_over_a_whole_packed_row_is_refused_by_name(rank, lengths):
+    with last_stage(rank, tp=1, cp=2):
+        (model,) = gpt_chunks()
+        whole = torch.cat([trainers.padded(*pair) for pair in zip(SAMPLES, lengths, strict=True)], dim=1)
+        given = trainers.arguments(trainers.zigzag(whole), lengths)
+        with (
+            pytest.raises(rx.AlignmentError, match="use_per_sequence_balancing"),
+            unguarded(model).force(SAMPLES, on_missing="fill"),
+        ):
+            run_later_stage(model, given, given["input_ids"])
+
+
+@pytest.mark.parametrize("trainer", [trainers.padded_lines, trainers.skyrl])
+def test_a_sample_that_is_shorter_than_its_batch_row_is_refused(trainer):
+    """The first gives the routers padded rows. The second packs them, and shows a later stage the padded ones."""
+    with last_stage(0, tp=1, cp=1):
+        (model,) = gpt_chunks()
+        cut = trainer(SAMPLES, True)
+        with (
+            pytest.raises(rx.AlignmentError, match="tokens belong to no sample"),
+            unguarded(model).force([*SAMPLES[:2], SAMPLES[2][:15]], on_missing="fill"),
+        ):
+            run_later_stage(
+                model, cut if trainer is trainers.padded_lines else trainer(SAMPLES, False), cut["input_ids"]
+            )
 
 
 def test_dynamic_cp_names_its_group_in_the_call():
@@ -138,7 +166,7 @@ def test_dynamic_cp_names_its_group_in_the_call():
         given = trainers.arguments(torch.cat([line[:, 8:24] for line in lines], dim=1), [32] * 3)
         given["packed_seq_params"].cp_group, given["packed_seq_params"].local_cp_size = pair, 2
         counts = judge.watch([model], TABLE)
-        with RouterReplay(model, layout=LAYOUT).force(SAMPLES):
+        with unguarded(model).force(SAMPLES, on_missing="fill"):
             run_later_stage(model, given, given["input_ids"])
         assert parallel_state.get_context_parallel_world_size() == 4
     assert counts["forward wrong"] == 0 < counts["forward forced"]
@@ -151,7 +179,7 @@ def test_a_packed_line_that_megatron_folds_for_its_routers():
         given = trainers.arguments(torch.cat([trainers.padded(sample, 32) for sample in SAMPLES], dim=1), [32] * 3)
         given["packed_seq_params"].tokens_per_sample = 32
         counts = judge.watch([model], TABLE)
-        with RouterReplay(model, layout=LAYOUT).force(SAMPLES):
+        with unguarded(model).force(SAMPLES, on_missing="fill"):
             run_later_stage(model, given, given["input_ids"])
     assert (counts["forward wrong"], counts["forward forced"] * 5) == (
         0,

@@ -1,6 +1,7 @@
 """Which models and settings replay takes, and what it leaves as it was. One rank holds the whole model."""
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -13,11 +14,11 @@ import trainers
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import router_replay
-from models import FULL_RECOMPUTE, LAYOUT, gpt_chunks, hybrid_chunks, needs_hybrid_model
+from models import FULL_RECOMPUTE, LAYOUT, RECOMPUTES, gpt_chunks, hybrid_chunks, needs_hybrid_model, unguarded
 from ranks import as_rank
 
 import routed_experts as rx
-from routed_experts.megatron import RouterReplay, UnsupportedModelError
+from routed_experts.megatron import ForeignRoutingWarning, RouterReplay, UnsupportedModelError
 
 SAMPLES, TABLE = trainers.make_samples([21, 9, 30], LAYOUT)
 ROUTINGS = judge.forced_routings(TABLE, SAMPLES, LAYOUT)
@@ -33,6 +34,28 @@ def call(model, trainer=trainers.slime, **more):
     return model(**trainer(SAMPLES, True) | more)
 
 
+def own_table(model):
+    """The model's own experts for each token of `SAMPLES`, and -1 for their last tokens."""
+    with torch.no_grad(), RouterReplay(model, layout=LAYOUT).capture() as seen:
+        call(model)
+    table = np.full_like(TABLE, -1)
+    table[1:61] = seen.ids[0, :60].numpy()
+    table[[sample.token_ids[-1] for sample in SAMPLES]] = -1
+    return table
+
+
+def samples_of(table):
+    return [rx.Sample(sample.token_ids, table[sample.token_ids[:-1]]) for sample in SAMPLES]
+
+
+def drifted(model):
+    """Moves the routers by as much as makes a few of them choose otherwise."""
+    for name, weight in model.named_parameters():
+        if name.endswith("router.weight"):
+            weight.data.mul_(1 + 0.02 * torch.randn_like(weight))
+    return model
+
+
 def verdicts(counts):
     return counts["forward wrong"] + counts["recompute wrong"], counts["forward forced"], counts["recompute forced"]
 
@@ -44,6 +67,7 @@ def verdicts(counts):
         ("moe_router_load_balancing_type", "sinkhorn"),
         ("moe_router_load_balancing_type", ["quantile_balancing"]),
         ("moe_expert_capacity_factor", 1.0),
+        ("moe_expert_rank_capacity_factor", 1.0),
         ("mlp_chunks_for_training", 2),
         ("overlap_moe_expert_parallel_comm", True),
         ("cuda_graph_impl", "local"),
@@ -51,12 +75,12 @@ def verdicts(counts):
 )
 def test_a_setting_that_bypasses_replay_is_named(name, value):
     (model,), (attached,) = gpt_chunks(), gpt_chunks()
-    replay = RouterReplay(attached, layout=LAYOUT)
+    replay = unguarded(attached)
     setattr(model.config, name, value)
     setattr(attached.config, name, value)
     with pytest.raises(UnsupportedModelError, match=name):
-        RouterReplay(model, layout=LAYOUT)
-    with pytest.raises(UnsupportedModelError, match=name), replay.force(SAMPLES):
+        unguarded(model)
+    with pytest.raises(UnsupportedModelError, match=name), replay.force(SAMPLES, on_missing="fill"):
         call(attached)
 
 
@@ -64,26 +88,26 @@ def test_cuda_graphs_of_attention_alone_are_allowed():
     (model,) = gpt_chunks()
     scope = "cuda_graph_modules" if hasattr(model.config, "cuda_graph_modules") else "cuda_graph_scope"
     vars(model.config).update({"cuda_graph_impl": "transformer_engine", scope: ["attn"]})
-    RouterReplay(model, layout=LAYOUT).remove()
+    unguarded(model).remove()
     setattr(model.config, scope, ["attn", "moe_router"])
     with pytest.raises(UnsupportedModelError, match=scope):
-        RouterReplay(model, layout=LAYOUT)
+        unguarded(model)
 
 
 def test_a_schedule_plan_is_refused(monkeypatch):
     (model,) = gpt_chunks()
-    replay = RouterReplay(model, layout=LAYOUT)
+    replay = unguarded(model)
     monkeypatch.setattr(torch.cuda, "Event", Mock())
     monkeypatch.setattr(IdentityOp, "backward_dw", Mock(), raising=False)
-    with pytest.raises(rx.RoutingError, match="build_schedule_plan"), replay.force(SAMPLES):
+    with pytest.raises(rx.RoutingError, match="build_schedule_plan"), replay.force(SAMPLES, on_missing="fill"):
         model.build_schedule_plan(**trainers.slime(SAMPLES, True))
 
 
-def test_a_router_that_does_not_ask_raises():
+def test_a_router_that_was_replaced_raises():
     (model,) = gpt_chunks()
-    replay = RouterReplay(model, layout=LAYOUT)
-    model.decoder.layers[3].mlp.router.router_replay = None
-    with pytest.raises(rx.RoutingError, match="layer 3"), replay.force(SAMPLES):
+    replay = unguarded(model)
+    model.decoder.layers[3].mlp.router = gpt_chunks()[0].decoder.layers[3].mlp.router
+    with pytest.raises(rx.RoutingError, match="layer 3"), replay.force(SAMPLES, on_missing="fill"):
         call(model)
 
 
@@ -101,7 +125,7 @@ def test_bad_arguments():
     (model,) = gpt_chunks()
     with pytest.raises(UnsupportedModelError, match="no Megatron GPTModel"):
         RouterReplay(torch.nn.Linear(2, 2), layout=LAYOUT)
-    replay = RouterReplay(model, layout=LAYOUT)
+    replay = unguarded(model)
     with pytest.raises(rx.RoutingError, match="another layout"):
         RouterReplay(model, layout=rx.MoeLayout(8, 2, 8))
     with (
@@ -109,18 +133,22 @@ def test_bad_arguments():
         replay.force(rx.pack(SAMPLES[1:2], layout=LAYOUT, on_missing="fill")),
     ):
         pass
-    with pytest.raises(rx.MissingRoutingError), replay.force([rx.Sample([1, 2], None)]):
-        pass
-    with pytest.raises(rx.AlignmentError, match="cut short"), replay.force([*SAMPLES[:2], SAMPLES[2][:20]]):
+    for lacking_rows in ([rx.Sample([1, 2], None)], SAMPLES):
+        with pytest.raises(rx.MissingRoutingError), replay.force(lacking_rows):
+            pass
+    with (
+        pytest.raises(rx.AlignmentError, match="cut short"),
+        replay.force([*SAMPLES[:2], SAMPLES[2][:20]], on_missing="fill"),
+    ):
         call(model)
-    with pytest.raises(rx.AlignmentError, match="3 lines"), replay.force(SAMPLES[:2]):
+    with pytest.raises(rx.AlignmentError, match="3 unpacked batch rows"), replay.force(SAMPLES[:2], on_missing="fill"):
         call(model, trainers.padded_lines)
 
 
 def test_a_padded_line_may_be_the_beginning_of_its_sample():
     (model,) = gpt_chunks()
     counts, tokens = judge.watch([model], TABLE), trainers.padded_lines(SAMPLES, True)["input_ids"][:, :20]
-    with RouterReplay(model, layout=LAYOUT).force(SAMPLES):
+    with unguarded(model).force(SAMPLES, on_missing="fill"):
         model(tokens, None, None)
     assert verdicts(counts) == (0, judge.forced_routings(TABLE, [sample[:20] for sample in SAMPLES], LAYOUT), 0)
 
@@ -142,14 +170,14 @@ def test_a_vision_model_inside_a_wrapper():
     model = Float16Module(SimpleNamespace(**vars(inner.config) | {"bf16": True}), VisionModel(inner)).float()
     lines = trainers.padded_lines(SAMPLES, True)["input_ids"]
     given = trainers.arguments(lines, [len(sample) for sample in SAMPLES])
-    replay, counts = RouterReplay([model], layout=LAYOUT), judge.watch([inner], TABLE)
+    replay, counts = unguarded([model]), judge.watch([inner], TABLE)
     with torch.no_grad():
         inner.embedding.word_embeddings.weight[:, 0] = torch.arange(trainers.VOCABULARY) / trainers.VOCABULARY
-    with replay.force(SAMPLES):
+    with replay.force(SAMPLES, on_missing="fill"):
         loss = model(**given).sum()
     loss.backward()
     assert verdicts(counts) == (0, ROUTINGS, ROUTINGS)
-    with pytest.raises(rx.AlignmentError, match="sample 0"), replay.force(SAMPLES):
+    with pytest.raises(rx.AlignmentError, match="sample 0"), replay.force(SAMPLES, on_missing="fill"):
         model(**given | {"input_ids": lines.flip(0)})
 
 
@@ -157,7 +185,7 @@ def test_multi_token_prediction_keeps_its_own_choice():
     (model,) = gpt_chunks(mtp_num_layers=1, mtp_loss_scaling_factor=0.1, **FULL_RECOMPUTE)
     counts, given = judge.watch([model], TABLE), trainers.padded_lines(SAMPLES, True)
     tokens = given["input_ids"]
-    with RouterReplay(model, layout=LAYOUT).force(SAMPLES):
+    with unguarded(model).force(SAMPLES, on_missing="fill"):
         loss = model(tokens, torch.arange(32).expand(3, -1), None, labels=tokens, loss_mask=torch.ones(3, 32)).sum()
     loss.backward()
     assert verdicts(counts) == (0, ROUTINGS, ROUTINGS)
@@ -170,7 +198,7 @@ def test_hash_routers_keep_their_table_even_if_the_layout_does_not_know_them():
     samples, table = trainers.make_samples([21, 9, 30], layout)
     (model,) = hybrid_chunks(layout, "*E*E*E", moe_num_hash_layers=1, hash_moe_vocab_size=trainers.VOCABULARY)
     counts = judge.watch([model], table, lambda number: number // 2 - 1)
-    with RouterReplay(model, layout=layout).force(samples):
+    with unguarded(model, layout).force(samples, on_missing="fill"):
         call(model)
     assert verdicts(counts) == (0, ROUTINGS // 5 * 2, 0)
 
@@ -194,18 +222,47 @@ def test_forcing_the_models_own_choice_changes_no_gradient(settings):
 
     (model,) = gpt_chunks(**settings)
     plain, replay = gradients(model), RouterReplay(model, layout=LAYOUT)
-    with torch.no_grad(), replay.capture() as seen:
-        call(model)
-    ids = np.split(seen.ids[0].numpy(), np.cumsum([len(sample) for sample in SAMPLES]))
-    with replay.force([rx.Sample(sample.token_ids, rows) for sample, rows in zip(SAMPLES, ids, strict=False)]):
+    with replay.force(samples_of(own_table(model))):
         torch.testing.assert_close(gradients(model), plain)
     assert plain.any()
     assert replay.metrics()["routing/router_mismatch"] == 0
 
 
+@pytest.mark.parametrize("recompute", RECOMPUTES)
+@pytest.mark.parametrize("groups", [{}, {"moe_router_num_groups": 4, "moe_router_group_topk": 2}])
+def test_the_guard_rejects_the_shifted_sample_and_a_recompute_repeats_that(recompute, groups):
+    def gradients(**settings):
+        (model,) = gpt_chunks(**groups, **settings)
+        samples = samples_of(own_table(model))
+        samples[2] = rx.Sample(samples[2].token_ids, np.roll(samples[2].routing, 1, axis=0))
+        replay = RouterReplay(drifted(model), layout=LAYOUT)
+        with replay.force(samples):
+            loss = call(model).square().sum()
+        loss.backward()
+        with pytest.warns(ForeignRoutingWarning) as caught:
+            assert replay.metrics()["routing/rejected_fraction"] == pytest.approx(29 / 57, abs=0.04)
+        assert [warning.message.samples for warning in caught] == [(samples[2],)]
+        return [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(gradients(**RECOMPUTES[recompute]), gradients())
+
+
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_a_router_has_a_replay_object_only_in_a_forced_pass_and_its_recompute(is_forced):
+    """Without one, Megatron may use its batch-invariant and Triton kernels."""
+    (model,) = gpt_chunks(**FULL_RECOMPUTE)
+    replay, router, had_one = unguarded(model), model.decoder.layers[2].mlp.router, []
+    router.register_forward_pre_hook(lambda *_: had_one.append(router.router_replay is not None))
+    with replay.force(SAMPLES, on_missing="fill") if is_forced else nullcontext():
+        loss = call(model).sum()
+    assert router.router_replay is None
+    loss.backward()
+    assert (had_one, router.router_replay) == ([is_forced] * 2, None)
+
+
 def test_a_capture_refuses_other_tokens():
     (model,) = gpt_chunks()
-    replay, tokens = RouterReplay(model, layout=LAYOUT), trainers.padded_lines(SAMPLES, True)["input_ids"]
+    replay, tokens = unguarded(model), trainers.padded_lines(SAMPLES, True)["input_ids"]
     with replay.capture() as seen:
         model(tokens, None, None)
     assert seen.ids.shape == (3, 32, 8, 2)
@@ -221,9 +278,9 @@ def test_handles_share_one_attachment_and_remove_leaves_nothing(has_own_replay):
         return hooks, asked, asked and set(vars(asked))
 
     (model,) = gpt_chunks(moe_enable_routing_replay=has_own_replay)
-    before, free, first = state(), call(model), RouterReplay(model, layout=LAYOUT)
+    before, free, first = state(), call(model), unguarded(model)
     attached = state()
-    with RouterReplay([model], layout=LAYOUT).force(SAMPLES):
+    with unguarded([model]).force(SAMPLES, on_missing="fill"):
         assert not torch.equal(call(model), free)
     assert state() == attached != before
     assert torch.equal(call(model), free)
@@ -234,32 +291,31 @@ def test_handles_share_one_attachment_and_remove_leaves_nothing(has_own_replay):
 
 
 def documented(heading):
-    page = (Path(__file__).parents[3] / "docs" / "trainers.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "megatron.md").read_text(encoding="utf-8")
     return re.search(r"^```python\n(.*?)^```", page.partition(heading)[2], re.MULTILINE | re.DOTALL)[1]
 
 
 def test_the_documented_step_in_a_loop():
     (model,) = gpt_chunks(**FULL_RECOMPUTE)
+    table = own_table(model)
     config = {"num_hidden_layers": 8, "num_experts": 8, "num_experts_per_tok": 2, "mlp_only_layers": [0, 1, 5]}
-    names, counts = {"model_chunks": [model], "hf_config": config, "loss_func": None}, judge.watch([model], TABLE)
-    exec(documented("## Megatron"), names)
+    names = {"model_chunks": [drifted(model)], "hf_config": config, "loss_func": None}
+    counts = judge.watch([model], table)
+    exec(documented("# Replay in Megatron"), names)
     for _ in range(20):
-        names["forward_step"](iter([(SAMPLES, trainers.slime(SAMPLES, True))]), model)[0].sum().backward()
-    assert verdicts(counts) == (0, 20 * ROUTINGS, 20 * ROUTINGS)
+        names["forward_step"](iter([(samples_of(table), trainers.slime(SAMPLES, True))]), model)[0].sum().backward()
+    assert verdicts(counts) == (0, 20 * 57 * 5, 20 * 57 * 5)
+    assert names["replay"].metrics()["routing/router_mismatch"] > 0
 
 
-def test_the_documented_lines_in_slime_and_verl():
+def test_the_documented_lines_in_slime():
     (model,) = gpt_chunks()
-    counts, tokens = judge.watch([model], TABLE), [torch.tensor(sample.token_ids).long() for sample in SAMPLES]
-    routing = [torch.tensor(np.asarray(sample.routing)) for sample in SAMPLES]
-    names = {"rx": rx, "model": model, "replay": RouterReplay(model, layout=LAYOUT)}
-    batch = {"unconcat_tokens": tokens, "rollout_routed_experts": [ids.int() for ids in routing]}
-    exec(documented("## In slime"), names | {"batch": batch, "forward_kwargs": trainers.slime(SAMPLES, True)})
-
-    def jagged(tensors):
-        return torch.nested.as_nested_tensor(tensors, layout=torch.jagged)
-
-    zero_filled = jagged([torch.nn.functional.pad(ids, (0, 0, 0, 0, 0, 1)) for ids in routing])
-    names |= {"input_ids": jagged(tokens), "batch": {"routed_experts": zero_filled}, "multi_modal_inputs": {}}
-    exec(documented("## In verl"), names | {"forward_fn": lambda model, *_: call(model, trainers.verl)})
-    assert verdicts(counts) == (0, 2 * ROUTINGS, 0)
+    table = own_table(model)
+    counts, samples = judge.watch([drifted(model)], table), samples_of(table)
+    batch = {
+        "unconcat_tokens": [torch.tensor(sample.token_ids).long() for sample in samples],
+        "rollout_routed_experts": [torch.tensor(np.asarray(sample.routing)).int() for sample in samples],
+    }
+    names = {"rx": rx, "model": model, "replay": RouterReplay(model, layout=LAYOUT), "batch": batch}
+    exec(documented("## In slime"), names | {"forward_kwargs": trainers.slime(SAMPLES, True)})
+    assert verdicts(counts) == (0, 57 * 5, 0)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import trainers
 from megatron.core.pipeline_parallel import schedules
-from models import FULL_RECOMPUTE, LAYOUT, RECOMPUTES, gpt_chunks, hybrid_chunks, needs_hybrid_model
+from models import FULL_RECOMPUTE, LAYOUT, RECOMPUTES, gpt_chunks, hybrid_chunks, needs_hybrid_model, unguarded
 from ranks import on_ranks
 
 from routed_experts import MoeLayout
@@ -50,10 +50,12 @@ def train(trainer, build=gpt_chunks, layout=LAYOUT, layer_of=lambda number: numb
     """One step of RL: a pass for the old logprobs, in another order, and then a pass with gradients."""
     samples, table = trainers.make_samples(LENGTHS, layout)
     chunks = build(layout, **(settings if "recompute_granularity" in settings else FULL_RECOMPUTE | settings))
-    replay, counts = RouterReplay(chunks, layout=layout), judge.watch(chunks, table, layer_of)
+    replay, counts = unguarded(chunks, layout), judge.watch(chunks, table, layer_of)
     with fault():
-        run_schedule(chunks, samples[::-1], trainer, lambda _, batch: replay.force(batch), forward_only=True)
-        run_schedule(chunks, samples, trainer, lambda _, batch: replay.force(batch))
+        run_schedule(
+            chunks, samples[::-1], trainer, lambda _, batch: replay.force(batch, on_missing="fill"), forward_only=True
+        )
+        run_schedule(chunks, samples, trainer, lambda _, batch: replay.force(batch, on_missing="fill"))
     return counts, replay.metrics(torch.distributed.group.WORLD)
 
 
@@ -61,10 +63,10 @@ def newest_pass_for_every_recompute():
     """The classic fault: a recompute gets the routing of the latest forward pass."""
     passes = []
 
-    def mark(_output, _key, value, *_):
+    def tag(_output, _key, value, *_):
         passes.append(value)
 
-    return patch.multiple(graph, mark=mark, running_mark=lambda _: passes[-1])
+    return patch.multiple(graph, tag=tag, running_tag=lambda _: passes[-1])
 
 
 def run_all(scenarios, **sizes):
@@ -153,9 +155,12 @@ def test_with_real_attention_every_recompute_gives_the_same_gradients():
 
     def gradients(is_forced=True, **settings):
         chunks = gpt_chunks(attention=True, **settings)
-        replay = RouterReplay(chunks, layout=LAYOUT)
+        replay = unguarded(chunks)
         run_schedule(
-            chunks, SAMPLES, with_positions, lambda _, batch: replay.force(batch) if is_forced else nullcontext()
+            chunks,
+            SAMPLES,
+            with_positions,
+            lambda _, batch: replay.force(batch, on_missing="fill") if is_forced else nullcontext(),
         )
         return torch.cat(
             [weight.grad.flatten() for weight in chunks[0].parameters() if weight.grad is not None]

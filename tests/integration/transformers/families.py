@@ -143,3 +143,12 @@ def tiny_model(family, **changes):
             elif name.endswith("tid2eid"):
                 buffer.copy_(torch.rand(len(buffer), EXPERTS).topk(TOP_K).indices)
     return model.to(DEVICE).train()
+
+
+def in_dtype(model, dtype):
+    model.to(dtype)
+    if type(model).__name__.startswith("Inkling2"):  # its routers compute in float32, and from_pretrained keeps them so
+        for name, module in model.named_modules():
+            if name.endswith(".gate"):
+                module.float()
+    return model

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Usage: run.sh WHEEL [all]. Tests replay on tiny models. With "all": also every MoE family in transformers,
-# every kind of checkpointing, torch.compile, two ranks, and the oldest torch and transformers that replay supports.
+# Usage: run.sh WHEEL [all]. Tests replay on tiny models, on a GPU if there is one. With "all": also every MoE family in
+# transformers, torch.compile, two ranks, and the oldest torch and transformers that replay supports.
 set -euo pipefail
 wheel=$(realpath "${1:?usage: run.sh WHEEL [all]}")
 cd "$(dirname "$0")/../../.."
@@ -20,12 +20,12 @@ first_half() {
 }
 
 second_half() {
-    run_tests readme_loop checkpointing || return
+    run_tests readme_loop checkpointing guard plain_models || return
     [[ ${1:-} == all ]] || return 0
     run_tests compile distributed || return
     TORCH_VENV=$TORCH_VENV-floor TORCH_PINS=${TORCH_PINS%_pins.txt}_floor_pins.txt
     prepare_torch_venv "$wheel"
-    run_tests samples checkpointing loops wrappers metrics distributed
+    run_tests samples guard checkpointing loops wrappers metrics distributed
 }
 
 first_half "${2:-}" &

@@ -1,8 +1,12 @@
 """A layer that runs again in backward gets the experts of its own forward pass."""
 
 import gc
+import operator
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
+import torch
 from torch.utils.checkpoint import checkpoint
 from training import (
     CHECKPOINTING,
@@ -58,6 +62,39 @@ def test_a_repeated_pass_that_cannot_be_told_raises(model, replay):
     for output in (whole, twice):
         with pytest.raises(rx.RoutingError, match="its forward pass cannot be told"):
             loss_of(output).backward()
+
+
+@pytest.mark.parametrize("second_shape", [(2, 9), (1, 5)])
+@pytest.mark.parametrize("is_forced", [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize("has_gradients", [(True, True), (False, True)])
+def test_two_calls_in_one_checkpoint_are_refused(model, replay, second_shape, is_forced, has_gradients):
+    """Such as a chosen and a rejected answer, or a reference and the policy."""
+    batches = [foreign_samples(1, replay.layout), foreign_samples(2, replay.layout, second_shape)]
+
+    def both():
+        total = 0
+        for (tokens, samples), forces, needs_gradients in zip(batches, is_forced, has_gradients, strict=True):
+            with replay.force(samples) if forces else nullcontext(), torch.set_grad_enabled(needs_gradients):
+                total = total + loss_of(run(model, tokens))
+        return total
+
+    loss = checkpoint(both, use_reentrant=False)
+    with pytest.raises(rx.RoutingError, match="one checkpoint holds several calls"):
+        loss.backward()
+
+
+def test_two_calls_in_a_checkpoint_each(model, replay):
+    def gradients(call):
+        total = 0
+        for seed in (1, 2):
+            tokens, samples = foreign_samples(seed, replay.layout)
+            with replay.force(samples):
+                total = total + call(lambda given: loss_of(run(model, given)), tokens)
+        total.backward(retain_graph=True)
+        total.backward()
+        return take_gradients(model)
+
+    assert_close(gradients(partial(checkpoint, use_reentrant=False)), gradients(operator.call))
 
 
 def test_backward_after_remove_raises(model, replay):

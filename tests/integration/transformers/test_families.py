@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 import torch
-from families import EXPERTS, FAMILIES, tiny_model
+from families import EXPERTS, FAMILIES, in_dtype, tiny_model
 from training import (
     as_samples,
     assert_close,
@@ -16,6 +16,7 @@ from training import (
     on_device,
     random_ids,
     random_tokens,
+    rejected_fractions,
     run,
     step,
     two_micro_batches,
@@ -25,7 +26,7 @@ from training import (
 from weight_rules import ROUTER, find_rule, follows, watching
 
 import routed_experts as rx
-from routed_experts.torch import UnsupportedModelError
+from routed_experts.torch import RouterReplay, UnsupportedModelError
 
 REFUSED = {
     "doge": "picks something other than expert ids",
@@ -61,17 +62,23 @@ def test_a_router_that_would_be_wrong_is_refused(family):
 @every_family
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_its_own_routing_changes_no_bit(family, dtype):
-    model, tokens = tiny_model(family).to(dtype), random_tokens(0)
-    if family.startswith("inkling2"):  # its routers compute in float32, and from_pretrained keeps them so
-        for name, module in model.named_modules():
-            if name.endswith(".gate"):
-                module.float()
+    model, tokens = in_dtype(tiny_model(family), dtype), random_tokens(0)
     expected = step(model, tokens)
-    replay = unguarded(model)
+    replay = RouterReplay(model)
     with replay.capture() as seen:
         assert_identical(step(model, tokens), expected)
     with replay.force(rx.stack(as_samples(tokens, seen.ids), layout=replay.layout)):
         assert_identical(step(model, tokens), expected)
+
+
+@every_family
+def test_the_guard_follows_a_bf16_twin_and_rejects_random_rows(family):
+    model = tiny_model(family)
+    right, random = rejected_fractions(model)
+    # JetMoE's attention routers are not replayed. Where one of those flips, the token really is another one.
+    assert right <= (0.08 if family == "jetmoe" else 0.03)
+    # To one router that picks 2 of 8, a fair share of all pairs is as good as its own. Two routers rarely both agree.
+    assert random >= (0.95 if len(RouterReplay(model).layout.moe_layers) > 1 else 0.8)
 
 
 @every_family

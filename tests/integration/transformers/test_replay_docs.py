@@ -22,7 +22,7 @@ def test_the_example_trains_on_the_recorded_replies(tmp_path, monkeypatch, capsy
     printed = capsys.readouterr().out
     first, second, third = map(float, re.findall(r"loss ([\d.]+)", printed))
     assert first > second > third
-    assert "forced_fraction 1.000" in printed
+    assert "forced_fraction 1.000, rejected_fraction 1.000" in printed
 
 
 def test_the_docs(monkeypatch, capsys):

@@ -1,12 +1,28 @@
 """`force(samples)` and `force(capture)` find each token's row from the model's own call."""
 
+import inspect
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from training import as_samples, on_device, on_host, random_ids, random_tokens, run, uneven_samples
+from families import DEVICE
+from torch.nn.functional import pad
+from training import (
+    as_samples,
+    assert_identical,
+    foreign_samples,
+    on_device,
+    on_host,
+    random_ids,
+    random_tokens,
+    run,
+    uneven_samples,
+)
 from weight_rules import experts_used
 
 import routed_experts as rx
+from routed_experts.torch import RouterReplay, model_inputs
 
 
 def lay_out(samples, lines):
@@ -37,12 +53,8 @@ LAYOUTS = [(name, True) for name in WITH_MASK | WITH_OR_WITHOUT_MASK] + [(name, 
 def test_each_token_gets_its_own_row(model, replay, name, has_mask):
     samples = uneven_samples(replay.layout)
     tokens, mask, cells = lay_out(samples, (WITH_MASK | WITH_OR_WITHOUT_MASK)[name])
-    used, expected = experts_used(model, replay, samples, tokens, attention_mask=mask if has_mask else None)
-    for line, column in np.ndindex(tokens.shape):
-        sample, position = cells[line][column]
-        if sample is not None and position < len(samples[sample]) - 1:
-            expected[line, column] = np.asarray(samples[sample].routing)[position, 1:]
-    assert (used == expected).all()
+    inputs = {"attention_mask": mask if has_mask else None}
+    assert_own_rows(samples, cells, *experts_used(model, replay, samples, tokens, **inputs))
     assert replay.metrics()["routing/forced_fraction"] == 1
 
 
@@ -65,6 +77,160 @@ def test_any_other_input_is_refused(model, replay, lines, has_mask, message):
     with pytest.raises(rx.AlignmentError, match=message), replay.force(samples):
         model(input_ids=tokens, attention_mask=mask if has_mask else None)
     assert replay.metrics() == {}
+
+
+def with_positions(samples, lines, pad_id=1):
+    """Each line is a list of (sample, first position, count). The sample is None for padding."""
+    cells = [[(sample, first + i) for sample, first, count in line for i in range(count)] for line in lines]
+    tokens = [[pad_id if sample is None else samples[sample].token_ids[at] for sample, at in line] for line in cells]
+    return on_device(tokens), on_device([[at for _, at in line] for line in cells]), cells
+
+
+def assert_own_rows(samples, cells, used, own):
+    for line, column in np.ndindex(used.shape[:2]):
+        sample, position = cells[line][column]
+        if sample is not None and position < len(samples[sample]) - 1:
+            own[line, column] = np.asarray(samples[sample].routing)[position, 1:]
+    assert (used == own).all()
+
+
+PAD = (None, 0, 1)
+BY_POSITIONS = {
+    "whole": [[(0, 0, 7), (1, 0, 4), (2, 0, 5)]],
+    "without last tokens": [[(0, 0, 6), (1, 0, 3), (2, 0, 4), (None, 0, 3)]],
+    "aligned, positions going on": [[(0, 0, 7), (None, 7, 1), (1, 0, 4), (2, 0, 5), (None, 5, 3)]],
+    "aligned, positions at 0": [[(0, 0, 7), PAD, (1, 0, 4), (2, 0, 5), PAD, PAD, PAD]],
+    "aligned, without last tokens": [[(0, 0, 6), (None, 6, 2), (1, 0, 3), (None, 3, 1), (2, 0, 4)]],
+    "two batch rows": [[(0, 0, 6), (None, 0, 2)], [(1, 0, 3), (2, 0, 4), PAD]],
+    "cut off after one token": [[(0, 0, 7), (1, 0, 4), (2, 0, 1)]],
+    "padded on the left": [[PAD, (0, 0, 7)], [(None, 0, 4), (1, 0, 4)], [PAD, PAD, PAD, (2, 0, 5)]],
+}
+
+
+@pytest.mark.parametrize("name", BY_POSITIONS)
+@pytest.mark.parametrize("pad_id", [0, 1, 2])
+def test_packed_samples_begin_where_the_positions_restart(model, replay, name, pad_id):
+    """Every sample begins with token 2 and ends with token 1, as with a tokenizer that pads with one of those."""
+    samples = [rx.Sample([2, *each.token_ids[1:-1], 1], each.routing) for each in uneven_samples(replay.layout)]
+    tokens, positions, cells = with_positions(samples, BY_POSITIONS[name], pad_id)
+    assert_own_rows(samples, cells, *experts_used(model, replay, samples, tokens, position_ids=positions))
+    assert replay.metrics()["routing/forced_fraction"] == 1
+
+
+@pytest.mark.parametrize("name", BY_POSITIONS)
+def test_positions_never_excuse_another_token(model, replay, name):
+    samples = uneven_samples(replay.layout)
+    tokens, positions, cells = with_positions(samples, BY_POSITIONS[name])
+    for line, column in np.ndindex(tokens.shape):
+        if cells[line][column][0] is not None:
+            changed = tokens.clone()
+            changed[line, column] = 2
+            with pytest.raises(rx.AlignmentError), replay.force(samples):
+                model(changed, position_ids=positions)
+
+
+def test_answers_that_share_one_prompt_under_a_4d_mask(model, replay):
+    tokens, ids = random_tokens(0, (3, 9)), random_ids(0, (3, 9), replay.layout)
+    tokens[:, :4] = tokens[0, :4]  # each sample keeps rows of its own for the prompt, and the first one's must win
+    samples = as_samples(tokens, ids)
+    tree, positions, cells = with_positions(samples, [[(0, 0, 9), (1, 4, 5), (2, 4, 4), PAD]])
+    branch = on_device([-1 if sample is None else 0 if at < 4 else sample + 1 for sample, at in cells[0]])
+    sees = ((branch[:, None] == branch) | (branch == 0)).tril()
+    inputs = {"position_ids": positions, "attention_mask": sees[None, None]}
+    assert_own_rows(samples, cells, *experts_used(model, replay, samples, tree, **inputs))
+
+    other_prompt = rx.Sample([1, *samples[1].token_ids[1:]], samples[1].routing)
+    for given, mask in (([samples[0], other_prompt, samples[2]], sees[None, None]), (samples, None)):
+        with pytest.raises(rx.AlignmentError, match="of sample 1, position 0"), replay.force(given):
+            model(tree, position_ids=positions, attention_mask=mask)
+
+
+@pytest.mark.parametrize("padding", [None, 0, 2])
+def test_a_chunk_on_a_kv_cache_gets_its_own_rows(model, replay, padding):
+    """The chunk repeats the sample's first tokens, so that no check of tokens could tell."""
+    line = random_tokens(0, (10,))
+    (sample,) = as_samples([torch.cat([line, line[:5]])], random_ids(0, (1, 15), replay.layout))
+    tokens, mask, cells = lay_out([sample], [[(None, padding or 0), (0, 14)]])
+    end = tokens.shape[1] - 4
+    first, second = ({} if padding is None else {"attention_mask": mask[:, :width]} for width in (end, None))
+    with torch.no_grad(), replay.force([sample]):
+        cache = model(tokens[:, :end], use_cache=True, **first)[1]
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    used, own = experts_used(model, replay, [sample], tokens[:, end:], **{name: cache}, **second)
+    assert_own_rows([sample], [cells[0][end:]], used, own)
+    with pytest.raises(rx.AlignmentError, match="position 14"), replay.force([sample]):
+        model(tokens[:, -4:-3], **{name: cache}, attention_mask=None if padding is None else pad(mask, (0, 1), value=1))
+
+
+def test_text_that_no_sample_covers_is_refused(model, replay):
+    samples = uneven_samples(replay.layout)
+    tokens, positions, _ = with_positions(samples, BY_POSITIONS["whole"])
+    options = {"layout": replay.layout, "pad_to": 16}
+    batches = rx.pack(samples[:2], **options), rx.shard(samples[:2], sharding=rx.Sharding(), **options)
+    for routing, covered in ((samples[:2], 11), (samples[:1], 7), (samples[0], 7), *((each, 11) for each in batches)):
+        for inputs in ({}, {"position_ids": positions}):
+            with pytest.raises(rx.AlignmentError, match=f"{16 - covered} tokens belong to no"), replay.force(routing):
+                model(tokens, **inputs)
+        with replay.force(routing):
+            model(tokens, attention_mask=on_device([np.arange(16) < covered]))
+
+
+def test_one_sample_is_a_list_of_one(model, replay):
+    tokens, (sample,) = foreign_samples(0, replay.layout, (1, 9))
+    for given in (tokens[:, :-1], pad(tokens, (0, 3))):
+        assert (experts_used(model, replay, sample, given)[0] == experts_used(model, replay, [sample], given)[0]).all()
+    with replay.force(sample):
+        assert_identical(model(inputs_embeds=model.model.embed_tokens(tokens))[0], model(tokens)[0])
+
+
+@pytest.mark.parametrize(
+    "lay", [rx.pack, partial(rx.pack, align=4, pad_to=27), rx.stack, partial(rx.stack, side="left")]
+)
+def test_model_inputs_give_each_sample_the_result_that_it_has_alone(model, replay, lay):
+    model.config.use_cache = True  # transformers' default, under which packed samples attend to each other
+    samples = uneven_samples(replay.layout)
+    batch = lay(samples, layout=replay.layout)
+    inputs = model_inputs(batch, pad_token_id=2, device=DEVICE)
+    assert (on_host(inputs["input_ids"]) == np.where(batch.token_ids < 0, 2, batch.token_ids)).all()
+    for routing in (batch, samples):
+        with torch.no_grad(), replay.force(routing):
+            logits = model.eval()(**inputs).logits
+        for index, sample in enumerate(samples):
+            with torch.no_grad(), replay.force(sample):
+                alone = model(on_device([sample.token_ids])).logits[0]
+            torch.testing.assert_close(logits[on_device(np.atleast_2d(batch.sample)) == index], alone)
+
+
+def test_model_inputs_refuse_what_has_no_tokens(replay):
+    samples = uneven_samples(replay.layout)
+    with pytest.raises(TypeError, match="got list"):
+        model_inputs(samples)
+    with pytest.raises(rx.RoutingError, match="no token ids"):
+        model_inputs(rx.pack([samples[0].routing], [7], layout=replay.layout))
+    with pytest.raises(rx.RoutingError, match="pad_token_id must be a token id, got None"):
+        model_inputs(rx.pack(samples, layout=replay.layout), pad_token_id=None)
+
+
+def test_missing_rows_are_refused_in_every_form(replay):
+    tokens, ids = random_tokens(0, (9,)), random_ids(0, (8,), replay.layout)
+    late = rx.Sample(tokens, rx.RoutedExperts.from_numpy(ids[3:], start=3))
+    holed = rx.Sample(tokens, np.where(np.arange(8)[:, None, None] < 2, ids, -1))
+    options = {"layout": replay.layout, "on_missing": "fill"}
+    for sample, error in ((holed, rx.MissingRoutingError), (late, rx.AlignmentError)):
+        for routing in ([sample], sample, sample.routing):
+            with pytest.raises(error), replay.force(routing):
+                pass
+        for batch in (rx.stack([sample], **options), rx.shard([sample], sharding=rx.Sharding(), **options)):
+            with pytest.raises(rx.MissingRoutingError, match="on_missing='fill'"), replay.force(batch):
+                pass
+
+
+def test_rows_that_are_all_zeros_name_the_server_and_do_not_advise_filling(replay):
+    sample = rx.Sample([5, 6, 7, 8], np.zeros((3, 4, 2), int))
+    for routing in ([sample], sample, rx.stack([sample], layout=replay.layout, on_missing="fill")):
+        with pytest.raises(rx.MissingRoutingError, match="captured no routing") as raised, replay.force(routing):
+            pass
+        assert "fill" not in str(raised.value)
 
 
 def test_a_call_that_does_not_show_the_places_needs_a_batch(model, replay):
@@ -104,7 +270,8 @@ def test_a_token_without_a_row_keeps_the_routers_choice(model, replay, blank):
     assert replay.metrics() == {"routing/forced_fraction": 0}
 
 
-def test_a_capture_is_replayed_after_the_weights_have_changed(model, replay):
+def test_a_capture_is_replayed_exactly_after_the_weights_have_changed(model):
+    replay = RouterReplay(model)
     tokens, mask, _ = lay_out(uneven_samples(replay.layout), WITH_MASK["both sides"])
     buffer = tokens.clone()
     with torch.inference_mode(), replay.capture() as seen:

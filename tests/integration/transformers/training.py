@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from families import DEVICE, VOCAB
+from families import DEVICE, VOCAB, in_dtype
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
@@ -47,6 +47,18 @@ def own_rows(model, tokens):
     with torch.no_grad(), RouterReplay(model).capture() as seen:
         run(model, tokens)
     return on_host(seen.ids)
+
+
+def rejected_fractions(model):
+    """What the guard rejects of the fp32 model's rows once the model is in bf16, and what of random rows."""
+    tokens, replay, fractions = random_tokens(0, (16, 48)), RouterReplay(model), []
+    right = own_rows(model, tokens)
+    in_dtype(model, torch.bfloat16)
+    for ids in (right, random_ids(0, tokens.shape, replay.layout)):
+        with torch.no_grad(), replay.force(as_samples(tokens, ids)):
+            run(model, tokens)
+        fractions.append(replay.metrics()["routing/rejected_fraction"])
+    return fractions
 
 
 def uneven_samples(layout, lengths=(7, 4, 5)):
