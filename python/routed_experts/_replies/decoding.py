@@ -1,5 +1,6 @@
 """From a `Choice` to its routing. The core checks every count."""
 
+from collections.abc import Iterable
 from copy import copy
 from typing import Any, TypeAlias
 
@@ -27,7 +28,7 @@ def routing_of(choice: Choice, claims: Claims, required: bool, options: _core.Op
     return None if request is None else wrap(_core.decode_choice(request, options))
 
 
-def shared_routing_of(choices: list[tuple[Choice, Claims]], required: bool, options: _core.Options) -> list[Parts]:
+def shared_routing_of(choices: Iterable[tuple[Choice, Claims]], required: bool, options: _core.Options) -> list[Parts]:
     """Each choice's routing in parts, where rows that several choices have in common are one object."""
     requests = [_request(choice, claims, required, options) for choice, claims in choices]
     decoded, indices = _core.decode_group([request for request in requests if request], options)
