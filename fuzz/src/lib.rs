@@ -1,5 +1,7 @@
 //! What the fuzz targets share.
 
+#[path = "../../rust/core/tests/groups/mod.rs"]
+pub mod groups;
 #[path = "../../rust/core/tests/lists/mod.rs"]
 pub mod lists;
 #[path = "../../rust/core/tests/oracle/mod.rs"]
