@@ -1,6 +1,7 @@
 //! Python objects for a parsed body.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::ops::Range;
 
 use pyo3::prelude::*;
@@ -42,17 +43,29 @@ pub fn build<'py>(
     parsed: Parsed,
     as_text: &mut dyn FnMut(RoutingText) -> Result<Any<'py>>,
 ) -> Result<Any<'py>> {
-    Builder { body, nodes: parsed.nodes.into_iter(), as_text, keys: [const { None }; CACHED_KEYS] }.value()
+    let mut builder = Builder { body, nodes: parsed.nodes.into_iter(), as_text, keys: KEYS.take() };
+    builder.keys.resize_with(CACHED_KEYS, || None);
+    let value = builder.value();
+    KEYS.set(builder.keys);
+    value
 }
 
-const CACHED_KEYS: usize = 64;
+const CACHED_KEYS: usize = 256;
+const LONGEST_CACHED_KEY: usize = 32;
+
+/// Keys as they stand in the JSON, with their Python strings, by hash.
+type KeyCache = Vec<Option<(Vec<u8>, Py<PyAny>)>>;
+
+thread_local! {
+    /// Replies, events and logprob entries repeat the same few keys, whose strings need not be made and hashed again.
+    static KEYS: Cell<KeyCache> = const { Cell::new(Vec::new()) };
+}
 
 struct Builder<'a, 'py> {
     body: &'a Bound<'py, PyBytes>,
     nodes: std::vec::IntoIter<Node>,
     as_text: &'a mut dyn FnMut(RoutingText) -> Result<Any<'py>>,
-    /// Logprob entries repeat a few keys many thousand times.
-    keys: [Option<(&'a [u8], Any<'py>)>; CACHED_KEYS],
+    keys: KeyCache,
 }
 
 impl<'py> Builder<'_, 'py> {
@@ -101,10 +114,12 @@ impl<'py> Builder<'_, 'py> {
         if let Some((cached, key)) = &self.keys[slot]
             && *cached == raw
         {
-            return Ok(key.clone());
+            return Ok(key.bind(self.body.py()).clone());
         }
         let key = self.string(contents)?;
-        self.keys[slot] = Some((raw, key.clone()));
+        if raw.len() <= LONGEST_CACHED_KEY {
+            self.keys[slot] = Some((raw.to_vec(), key.clone().unbind()));
+        }
         Ok(key)
     }
 

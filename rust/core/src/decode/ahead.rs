@@ -3,13 +3,14 @@
 //! Each function returns sources that are equivalent to the given ones, but read from the decoded ids. The ids are
 //! followed by a row of zeros. That is usually just what alignment asks for later, and its result is then a view.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use super::assemble::assemble_part;
 use super::prefix::{CommonPrefix, EarlierChoice, EarlierChoices, first_difference};
 use super::read::BlockReader;
 use crate::model::fallible::filled_vec;
-use crate::runtime::threads::{TASK_BYTES, Workers, ranges};
+use crate::runtime::threads::Workers;
 use crate::wire::base64::BLOCK_BYTES;
 use crate::wire::chain::ViewChain;
 use crate::wire::decoded::DecodedIds;
@@ -37,10 +38,14 @@ pub fn decode_together(parts: &[&Source; 2], options: &Options) -> Result<[Sourc
 /// Decodes the payloads of a reply's choices. The first rows that one has in common with an earlier one are neither
 /// decoded nor stored again. A payload that fails does not affect the others.
 pub fn decode_each(sources: &[&Source], options: &Options) -> Vec<Result<Source>> {
-    let mut earlier = EarlierChoices::default();
+    let (mut earlier, equal_to_first) = (EarlierChoices::default(), compare_with_first(sources, options));
     let decode = |(index, &source): (usize, &&Source)| {
         let (row_bytes, rows) = (row_bytes(source, options), wanted_rows(source, options));
-        let result = decode_after(source, earlier.compare(row_bytes), options)?;
+        let mut common = earlier.compare(row_bytes);
+        if let Some(common) = common.as_mut().filter(|common| common.is_led_by(sources[0])) {
+            skip_equal_rows(common, equal_to_first[index]);
+        }
+        let result = decode_after(source, common, options)?;
         if index + 1 < sources.len() {
             let ids = result.decoded().expect("it has just been decoded").ids.clone();
             earlier.push(EarlierChoice { ids, row_bytes, len: rows * row_bytes, source: Some(source.clone()) });
@@ -48,6 +53,24 @@ pub fn decode_each(sources: &[&Source], options: &Options) -> Vec<Result<Source>
         Ok(result)
     };
     sources.iter().enumerate().map(decode).collect()
+}
+
+/// For each source, how many of its first rows have the same text as the first source's. In a group this is most of
+/// the work, so it is done for all choices at once, with threads.
+fn compare_with_first(sources: &[&Source], options: &Options) -> Vec<usize> {
+    let mut equal_rows = vec![0; sources.len()];
+    let size = sources.iter().skip(1).map(|source| source.size()).sum();
+    let tasks = sources.iter().zip(&mut equal_rows).skip(1);
+    let Ok(()) = Workers::new(options.threads, size).run(tasks, |(source, rows)| {
+        *rows = end_of_equal_text(source, sources[0], 0, options).unwrap_or(0);
+        Ok::<_, Infallible>(())
+    });
+    equal_rows
+}
+
+/// The leader's text has been decoded and checked, so text that equals it is valid, and holds the same ids.
+fn skip_equal_rows(common: &mut CommonPrefix, end_row: usize) {
+    common.skip_to(end_row * common.row_bytes, &common.leader().ids.clone());
 }
 
 fn decode_after(source: &Source, mut common: Option<CommonPrefix>, options: &Options) -> Result<Source> {
@@ -87,8 +110,10 @@ fn compare_rows(reader: &BlockReader<'_>, rows: usize, common: &mut CommonPrefix
     let mut scratch = filled_vec(0i16, block_rows * row_ids)?;
     loop {
         // Equal text is the fast proof. Where it ends, the ids tell if another earlier choice matches any further.
-        if let Some(same_rows) = rows_of_equal_text(reader.source, common, options) {
-            common.skip_to(same_rows.min(rows) * row_bytes, &common.leader().ids.clone());
+        if let Some(leader) = &common.leader().source
+            && let Some(end_row) = end_of_equal_text(reader.source, leader, common.len / row_bytes, options)
+        {
+            skip_equal_rows(common, end_row);
         }
         let first = common.len / row_bytes;
         let count = block_rows.min(rows - first);
@@ -103,28 +128,22 @@ fn compare_rows(reader: &BlockReader<'_>, rows: usize, common: &mut CommonPrefix
     }
 }
 
-/// Up to which row the source's text goes on to equal the leader's. The leader's text has been decoded and checked, so
-/// equal text is valid too. `None` if the two cannot be compared as text.
-fn rows_of_equal_text(source: &Source, common: &CommonPrefix, options: &Options) -> Option<usize> {
-    let (leader, other) = (common.leader(), common.leader().source.as_ref()?);
-    let Encoding::Base64 { prefix, header } = source.encoding else { return None };
-    let is_alike = (other.encoding, other.id_type) == (source.encoding, source.id_type);
-    if !is_alike || source.shape.layers() != other.shape.layers() {
+/// The row up to which two sources have the same text, given that they agree before `first_row`. `None` if they cannot
+/// be compared as text.
+fn end_of_equal_text(a: &Source, b: &Source, first_row: usize, options: &Options) -> Option<usize> {
+    let Encoding::Base64 { prefix, header } = a.encoding else { return None };
+    let format = |source: &Source| (source.encoding, source.id_type, source.shape.layers(), source.shape.top_k());
+    if format(a) != format(b) {
         return None;
     }
-    let (text, other) = (&source.memory.stable()?[prefix..], &other.memory.stable()?[prefix..]);
-    let wire_row = source.shape.row_ids() * source.id_type.width();
-    let char_of = |decoded_bytes: usize| (header + decoded_bytes / common.row_bytes * wire_row) / 3 * 4;
+    let rows = wanted_rows(a, options).min(wanted_rows(b, options));
+    let wire_row_bytes = a.shape.row_ids() * a.id_type.width();
+    let char_of = |row: usize| (header + row * wire_row_bytes) / 3 * 4;
+    let (a, b) = (&a.memory.stable()?[prefix..], &b.memory.stable()?[prefix..]);
     // The last group of a text may hold padding, which is not valid at the same offset of a longer text.
-    let end = char_of(leader.len).min(text.len().min(other.len()).checked_sub(4)?);
-    let chars = char_of(common.len)..end;
-
-    // A difference counts as a failed task: the earliest wins, and later tasks are skipped.
-    let compare = |task: std::ops::Range<usize>| {
-        first_difference(&text[task.clone()], &other[task.clone()]).map_or(Ok(()), |offset| Err(task.start + offset))
-    };
-    let outcome = Workers::new(options.threads, 2 * chars.len()).in_order().run(ranges(chars, TASK_BYTES), compare);
-    Some((outcome.err().unwrap_or(end) / 4 * 3).checked_sub(header)? / wire_row)
+    let (start, end) = (char_of(first_row), char_of(rows).min(a.len().min(b.len()).checked_sub(4)?));
+    let equal_end = first_difference(a.get(start..end)?, b.get(start..end)?).map_or(end, |offset| start + offset);
+    Some((equal_end / 4 * 3).checked_sub(header)? / wire_row_bytes)
 }
 
 /// Row `i` is at position `i` or later, whatever the start, so rows from `max_seq_len` on are never needed.

@@ -3,13 +3,12 @@
 //! A server repeats the prompt's rows in every choice of a group. They are usually equal, but that is never assumed:
 //! each choice is compared, and has rows of its own from the first one that differs.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::Source;
 use crate::wire::chain::ViewChain;
 
-/// A choice is compared with at most this many of the latest ones, so that the work stays linear in their number.
+/// A choice is compared with at most this many, the first and the latest, so that the work stays linear.
 const MAX_COMPARED: usize = 64;
 
 /// The ids of a choice that has been decoded.
@@ -23,14 +22,14 @@ pub struct EarlierChoice {
 }
 
 #[derive(Default)]
-pub struct EarlierChoices(VecDeque<Arc<EarlierChoice>>);
+pub struct EarlierChoices(Vec<Arc<EarlierChoice>>);
 
 impl EarlierChoices {
     pub fn push(&mut self, choice: EarlierChoice) {
         if self.0.len() == MAX_COMPARED {
-            self.0.pop_front();
+            self.0.remove(1);
         }
-        self.0.push_back(Arc::new(choice));
+        self.0.push(Arc::new(choice));
     }
 
     /// Begins to compare a new choice. `None` if no earlier one has rows of this size.
@@ -54,6 +53,10 @@ impl CommonPrefix {
     /// The oldest of the earlier choices that have matched so far.
     pub fn leader(&self) -> &EarlierChoice {
         &self.candidates[0]
+    }
+
+    pub fn is_led_by(&self, source: &Source) -> bool {
+        self.leader().source.as_ref().is_some_and(|leader| Arc::ptr_eq(&leader.memory, &source.memory))
     }
 
     /// The rows that have matched, in the earlier choices' memory.
