@@ -40,9 +40,9 @@ __all__ = [
 _Shape: TypeAlias = tuple[int, int, int]
 _Decoded: TypeAlias = tuple[OwnedBytes, _Shape, str, int, int]
 _Lengths: TypeAlias = tuple[int, int, int | None]
-_Claims: TypeAlias = tuple[int | None, int | None, int | None]
-_Stated: TypeAlias = tuple[int, int | None, int | None, bool, bool, tuple[int, int] | None]
-_Choice: TypeAlias = tuple[Source | None, Source | None, _Stated, _Claims]
+_CallerCounts: TypeAlias = tuple[int | None, int | None, int | None]
+_ReplyCounts: TypeAlias = tuple[int, int | None, int | None, bool, bool, tuple[int, int] | None]
+_Choice: TypeAlias = tuple[Source | None, Source | None, _ReplyCounts, _CallerCounts]
 
 VERSION: str
 

@@ -1,7 +1,5 @@
 """Single payloads, for code that takes replies apart itself, or writes them."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from typing import Any, Literal, Unpack
 
@@ -10,7 +8,7 @@ from numpy.typing import DTypeLike
 from .. import _core
 from .._values.errors import AlignmentError, LimitError, RoutingError
 from .._values.layout import MoeLayout
-from .._values.options import Options
+from .._values.options import DecodeKeywords
 from .._values.routing import RoutedExperts, wrap
 from .sources import Payload, to_source
 
@@ -55,7 +53,7 @@ def compose_split_routed_experts(
     completion_routed_experts: Payload | None,
     prompt_len: int,
     completion_len: int,
-    **options: Unpack[Options],
+    **options: Unpack[DecodeKeywords],
 ) -> RoutedExperts | None:
     """Joins routing that came in two parts, the prompt's and the completion's, and adds the last token's filler.
 
@@ -78,13 +76,13 @@ def compose_split_routed_experts(
     checked = _core.Options(**options)
     if prompt_routed_experts is None and completion_routed_experts is None:
         return None
-    parts = recognise(
+    parts = split_sources(
         prompt_routed_experts, completion_routed_experts, "completion_routed_experts", completion_len, checked
     )
     return wrap(_core.compose(*parts, (prompt_len, completion_len, 0), checked))
 
 
-def recognise(
+def split_sources(
     prompt: Payload | None, completion: Payload | None, field: str, completion_len: int | None, options: _core.Options
 ) -> tuple[_core.Source | None, _core.Source | None]:
     """The two parts of the split form as the core reads them. `field` is the name of the second."""
@@ -92,7 +90,7 @@ def recognise(
     if completion is not None and completion_len != 1:
         return first, to_source(completion, field, options, like=first)
     if first is None:
-        # One sampled token has no rows, so its part may be anything. At best it gives a filled prompt its shape.
+        # A completion of one token has no rows, so its part may be anything. If it is valid, it at least has a shape.
         with suppress(RoutingError):
             return None, to_source(completion, field, options)
     return first, None

@@ -1,4 +1,4 @@
-"""One view of dicts, SDK objects, dataclasses and objects whose fields are properties."""
+"""Reads dicts, SDK objects, dataclasses and objects with properties alike, as mappings."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
@@ -21,7 +21,7 @@ def fields_of(value: Any) -> Fields | None:
     kind: type = type(value)
     computed = _computed_names(kind)
     if hasattr(value, "__dict__"):
-        # pydantic keeps fields that the SDK does not declare, such as routing, apart.
+        # Fields that the SDK does not declare, such as routing, are in `__pydantic_extra__`.
         stored = {**vars(value), **(getattr(value, "__pydantic_extra__", None) or {})}
         return _Attributes(value, stored, computed) if computed else stored
     return _Attributes(value, {}, computed) if computed else None

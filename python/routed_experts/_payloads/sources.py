@@ -1,4 +1,4 @@
-"""Hands any payload to the recogniser for its kind."""
+"""Turns a payload of any type into a `Source`: a description of its ids, which the core can decode."""
 
 import re
 from numbers import Integral
@@ -20,7 +20,7 @@ _BASE64_HEAD = re.compile(rb"[A-Za-z0-9+/=]*")
 
 
 def to_source(payload: Payload, field: str, options: Options, like: Source | None = None) -> Source:
-    """An empty list has no shape: it takes that of `like`."""
+    """`field` is its name in errors. An empty list has no layers or top_k, so it takes those of `like`."""
     if type(payload) is Source:
         return payload.renamed(field)
     if isinstance(payload, _TEXT_TYPES):

@@ -1,6 +1,4 @@
-"""The ways in. Each only chooses how the reply is parsed: in place, in pieces, or not at all."""
-
-from __future__ import annotations
+"""The functions that read a reply. They differ only in how it is parsed: in place, in pieces, or by the caller."""
 
 import sys
 from collections.abc import AsyncIterable, Iterable
@@ -14,30 +12,20 @@ from .. import _core
 from .._payloads.sources import Payload
 from .._values.errors import RoutingError
 from .._values.layout import MoeLayout
-from .._values.options import DEFAULTS, Options
+from .._values.options import DEFAULTS, DecodeKeywords
 from .._values.routing import RoutedExperts
-from .body import (
-    BODY_TYPES,
-    JSON_OPENINGS,
-    Body,
-    add_event,
-    as_json,
-    in_utf8,
-    parse,
-    parse_in_place,
-    record_of,
-    whole_utf8,
-)
+from .body import BODY_TYPES, JSON_OPENINGS, Body, add_event, as_json, in_utf8, parse, parse_in_place, whole_utf8
 from .decoding import has_routing, routing_of
 from .detach import decode_payloads, detach
 from .envelope import is_chunk, is_reply_object
 from .find import find_choices, pick
 from .merge import Stream
+from .places import record_of
 from .reply import Reply
 
-# A piece of this size stays in cache.
+# Files and text are read in pieces of this size, which stay in the processor's cache.
 _PIECE = 256 << 10
-# A longer part would complete too many events at once, each with a copy of its JSON.
+# A longer piece is scanned in parts, or else all of its events would be in memory at once.
 _LONGEST_PART = 16 << 20
 _READ_OPTIONS = ("layout", "dtype", "max_seq_len", "threads", "max_bytes")
 
@@ -97,7 +85,7 @@ class Reader:
         """End the body.
 
         Returns:
-            The reply, which can then be asked for each choice's routing.
+            The reply, as `read` gives it.
 
         Raises:
             FormatError: The body is cut off, is not a reply, or is the server's error.
@@ -115,7 +103,7 @@ class Reader:
         return Reply(detach(stream.finish(), self._options), lambda: list(map(as_json, records)), self._options)
 
     def _close(self) -> None:
-        """Each step closes the reader and only success opens it again, so that no piece can go missing unseen."""
+        """Each call closes the reader, and only success reopens it. So a caller cannot go on after a failed piece."""
         if not self._is_open:
             raise RoutingError("this Reader has finished or failed: each reply needs a new one")
         self._is_open = False
@@ -137,11 +125,11 @@ def read(
     threads: int | None = None,
     max_bytes: int = 4 << 30,
 ) -> Reply:
-    """Read a reply once, whole or streamed. Its routing is decoded at once, and the body is not kept.
+    """Read a reply once, whole or streamed. Its routing is decoded at once, so `source` can be freed or reused.
 
     Args:
-        source: A body as bytes or text, a binary file, or an iterable of a body's pieces, cut anywhere. Its first
-            bytes tell JSON from server-sent events. Or anything parsed that `from_response` or `from_stream` takes.
+        source: A body as bytes or text, a binary file, or an iterable of a body's pieces, cut anywhere. The body
+            may be JSON or server-sent events. Or a parsed reply, as a dict or an object, or a stream's parsed chunks.
         layout: The model's layout. SGLang's form needs it, and any other form is checked against it.
         dtype: "int16", or "uint8" for half the memory if the model has at most 256 experts.
         max_seq_len: Keep only the positions below this. Later rows are not decoded.
@@ -150,7 +138,7 @@ def read(
         max_bytes: The most that one choice's routing may take once decoded.
 
     Returns:
-        A `Reply`, to be asked for each choice's `sample` or `routing`.
+        A `Reply`, whose `sample` and `samples` give the tokens with their routing.
 
     Raises:
         FormatError: `source` is cut off, is not a reply, or is the server's error.
@@ -227,7 +215,7 @@ def from_response(
     prompt_len: int | None = None,
     completion_len: int | None = None,
     required: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[DecodeKeywords],
 ) -> RoutedExperts | None:
     """One choice's routing: a row for each position from `start` on, checked against the token counts.
 
@@ -278,7 +266,7 @@ def from_stream(
     prompt_len: int | None = None,
     completion_len: int | None = None,
     required: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[DecodeKeywords],
 ) -> RoutedExperts | None:
     """`from_response` for a streamed reply. For an async stream, or for several choices, use `aread` or `read`.
 
@@ -304,12 +292,12 @@ def from_stream(
             f"events must be SSE text or an iterable, got {type(events).__name__}. "
             "Give an async stream to aread, and a whole reply to from_response"
         )
-    later: Any = dict(options)
-    at_once = {name: later.pop(name) for name in _READ_OPTIONS if name in later}
+    for_routing: Any = dict(options)
+    for_read = {name: for_routing.pop(name) for name in _READ_OPTIONS if name in for_routing}
     # `read` would take a list of SGLang's chunks for its list of choices.
-    reply = read(iter(events) if isinstance(events, list) else events, **at_once)
+    reply = read(iter(events) if isinstance(events, list) else events, **for_read)
     return reply.routing(
-        choice, start=start, prompt_len=prompt_len, completion_len=completion_len, required=required, **later
+        choice, start=start, prompt_len=prompt_len, completion_len=completion_len, required=required, **for_routing
     )
 
 
@@ -347,7 +335,7 @@ def _parts(piece: Body) -> Iterable[bytes | memoryview]:
 
 
 def _usable_hint(size_hint: int | str | None) -> int | None:
-    """A header's value may be text, or nonsense. Neither may fail the read."""
+    """The hint may be a header's text, or nonsense. It is only a hint, so it never fails the read."""
     try:
         size = int(size_hint or 0)
     except (ValueError, OverflowError):
@@ -360,5 +348,5 @@ def _is_one_parsed_reply(source: Any) -> bool:
         return False
     if isinstance(source, list):  # SGLang's list of choices, unless it holds pieces or chunks
         return bool(source) and not any(isinstance(item, BODY_TYPES) or is_chunk(item) for item in source)
-    # Anything that cannot be iterated is taken for a reply too, so that it is refused by its name.
+    # Anything that cannot be iterated counts as a reply too, so that the error for a bad reply names its type.
     return not isinstance(source, Iterable) or isinstance(source, dict) or is_reply_object(source)

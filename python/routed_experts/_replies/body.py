@@ -1,4 +1,4 @@
-"""From the bytes of a body or an event to what the core parses of them."""
+"""Has the core parse a body or a server-sent event, and explains input that is not JSON."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from .places import without_routing
 Bytes: TypeAlias = bytes | bytearray | memoryview
 Body: TypeAlias = Bytes | str
 BODY_TYPES = (bytes, str, bytearray, memoryview)
-# A body that begins so is JSON in UTF-8.
+# A body that begins with one of these is JSON in UTF-8.
 JSON_OPENINGS = (b'{"', b"[{", b"{\n ", b"[\n ")
 Result = TypeVar("Result")
 
@@ -45,12 +45,7 @@ def loads(body: Body) -> Any:
     try:
         return _core.loads(text)
     except FormatError as error:
-        raise _what_came_instead(text) or error from None
-
-
-def record_of(parsed: Any) -> Any:
-    """What is kept for `Reply.json`. An object is kept as it is: to copy it is slow, and would run its properties."""
-    return without_routing(parsed) if isinstance(parsed, (dict, list)) else parsed
+        raise _error_naming_the_content(text) or error from None
 
 
 def as_json(record: Any) -> Any:
@@ -69,7 +64,7 @@ def in_utf8(body: Bytes) -> Bytes:
 
 
 def whole_utf8(body: Body) -> bytes:
-    """Anything but `bytes` is copied, since it could change while it is read."""
+    """The body as UTF-8 `bytes`. Any other buffer is copied, since it could change while it is read."""
     if type(body) is bytes and body.startswith(JSON_OPENINGS):
         return body
     if not isinstance(body, BODY_TYPES):
@@ -83,14 +78,15 @@ def parse(document: _core.Document, options: _core.Options, guess: bool = False)
     try:
         return document.parse(options, guess)
     except FormatError as error:
-        raise _what_came_instead(document.json) or error from None
+        raise _error_naming_the_content(document.json) or error from None
 
 
 def parse_in_place(document: _core.Document, options: _core.Options, use: Callable[[Any], Result]) -> Result:
-    """Parses a body in place, and gives what `use` makes of it.
+    """Parses a body without copying its routing text, and returns `use(parsed)`.
 
-    Searching for the end of long routing text takes about as long as decoding it. So the end is guessed, and `use`
-    confirms it by decoding. Its outcome, be it a result or an error, stands only if every guess was right.
+    Searching for the end of long routing text takes about as long as decoding it. So the parser guesses
+    the end, and `use` confirms it by decoding. If a guess was wrong, the result or the error is thrown away, and the
+    body is parsed again without guessing.
     """
     parsed = parse(document, options, True)
     try:
@@ -132,7 +128,7 @@ def add_event(stream: Stream, event: _core.Document, options: _core.Options) -> 
         stream.add(chunk, event.json)
 
 
-def _what_came_instead(body: bytes) -> FormatError | None:
+def _error_naming_the_content(body: bytes) -> FormatError | None:
     head = body[:4096].lstrip()
     if not head:
         return None if body.strip() else FormatError("expected JSON, but the body is empty")

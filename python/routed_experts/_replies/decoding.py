@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any, TypeAlias
 
 from .. import _core
-from .._payloads.api import recognise
+from .._payloads.api import split_sources
 from .._payloads.sources import to_source
 from .._values.errors import FormatError, MissingRoutingError
 from .._values.parts import Parts, shareable
@@ -14,7 +14,7 @@ from .find import Choice
 from .logprobs import holds_routing
 from .places import PER_TOKEN_PAYLOAD
 
-Claims: TypeAlias = tuple[int | None, int | None, int | None]
+CallerCounts: TypeAlias = tuple[int | None, int | None, int | None]
 """The caller's `prompt_len`, `completion_len` and `start`."""
 
 _HOW_TO_ENABLE = (
@@ -23,32 +23,34 @@ _HOW_TO_ENABLE = (
 )
 
 
-def routing_of(choice: Choice, claims: Claims, required: bool, options: _core.Options) -> RoutedExperts | None:
-    request = _request(choice, claims, required, options)
+def routing_of(choice: Choice, given: CallerCounts, required: bool, options: _core.Options) -> RoutedExperts | None:
+    request = _request(choice, given, required, options)
     return None if request is None else wrap(_core.decode_choice(request, options))
 
 
-def shared_routing_of(choices: Iterable[tuple[Choice, Claims]], required: bool, options: _core.Options) -> list[Parts]:
+def shared_routing_of(
+    choices: Iterable[tuple[Choice, CallerCounts]], required: bool, options: _core.Options
+) -> list[Parts]:
     """Each choice's routing in parts, where rows that several choices have in common are one object."""
-    requests = [_request(choice, claims, required, options) for choice, claims in choices]
+    requests = [_request(choice, given, required, options) for choice, given in choices]
     decoded, indices = _core.decode_group([request for request in requests if request], options)
     parts = [shareable(wrap(part)) for part in decoded]
     return [tuple(parts[index] for index in indices.pop(0)) if request else () for request in requests]
 
 
-def _request(choice: Choice, claims: Claims, required: bool, options: _core.Options) -> Any:
+def _request(choice: Choice, given: CallerCounts, required: bool, options: _core.Options) -> Any:
     """What the core needs to decode the choice, or None if that has no routing."""
     if choice.payload is None and not has_routing(choice, required):
         return None
     if choice.if_incremental:
-        choice = resolve_stream_mode(choice, claims, options)
-    prompt_len, completion_len = _counts(choice, claims)
+        choice = resolve_stream_mode(choice, given, options)
+    prompt_len, completion_len = _counts(choice, given)
     has_prompt_ids = choice.prompt_ids is not None
     stated = choice.number, prompt_len, completion_len, has_prompt_ids, choice.may_sum_prompts, choice.chunks
     if choice.prompt_payload is None:
-        return None, to_source(choice.payload, choice.field, options), stated, claims
-    sampled = completion_len if claims[1] is None else claims[1]
-    return *recognise(choice.prompt_payload, choice.payload, choice.field, sampled, options), stated, claims
+        return None, to_source(choice.payload, choice.field, options), stated, given
+    sampled = completion_len if given[1] is None else given[1]
+    return *split_sources(choice.prompt_payload, choice.payload, choice.field, sampled, options), stated, given
 
 
 def has_routing(choice: Choice, required: bool) -> bool:
@@ -78,29 +80,29 @@ def has_routing(choice: Choice, required: bool) -> bool:
     raise MissingRoutingError(problem[choice.state], field=field)
 
 
-def resolve_stream_mode(choice: Choice, claims: Claims, options: _core.Options) -> Choice:
+def resolve_stream_mode(choice: Choice, given: CallerCounts, options: _core.Options) -> Choice:
     """Reads an ambiguous stream's chunks as incremental if the rows fit that exactly, and else as cumulative."""
     other = choice.if_incremental
     if other is None or choice.payload is None:
         return choice
-    claimed_prompt, _, start = claims
-    prompt_len = choice.own_prompt_len if claimed_prompt is None else claimed_prompt
+    given_prompt, _, start = given
+    prompt_len = choice.own_prompt_len if given_prompt is None else given_prompt
     if prompt_len is None or not isinstance(other.completion_len, int):
         return choice
     source = to_source(choice.payload, choice.field, options)
     return other if _core.fits_exactly(source, (prompt_len, other.completion_len, start)) else choice
 
 
-def _counts(choice: Choice, claims: Claims) -> tuple[int | None, int | None]:
-    """The lengths of prompt and completion that the reply states. A claim stands in for a damaged one."""
-    claimed_prompt, claimed_completion, _ = claims
+def _counts(choice: Choice, given: CallerCounts) -> tuple[int | None, int | None]:
+    """The token counts that the reply states. A damaged one is an error unless the caller gave that count."""
+    given_prompt, given_completion, _ = given
     prompt_len, completion_len = choice.prompt_len, choice.completion_len
     if isinstance(prompt_len, FormatError):
-        if claimed_prompt is None:
+        if given_prompt is None:
             raise copy(prompt_len)
         prompt_len = None
     if isinstance(completion_len, FormatError):
-        if claimed_completion is None:
+        if given_completion is None:
             raise copy(completion_len)
         completion_len = None
     return prompt_len, completion_len

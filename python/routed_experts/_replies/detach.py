@@ -27,11 +27,15 @@ def decode_payloads(choices: Choices, options: _core.Options) -> Choices:
 
     A payload that cannot be decoded is copied, and raises when its routing is asked for.
     """
+    if len(choices) == 1 and type(sole := choices.get(0)) is Choice and not sole.if_incremental:
+        sources = [_recognised(sole.prompt_payload, options), _recognised(sole.payload, options)]
+        prompt, payload = _core.decode_ahead(sources, True, options)
+        sole.prompt_payload, sole.payload = prompt or snapshot(sole.prompt_payload), payload or snapshot(sole.payload)
+        return choices
     readings = _readings(choices)
     # By identity, since all choices hold the same prompt part of the split form.
     payloads = {id(part): part for choice in readings for part in (choice.prompt_payload, choice.payload)}
-    sources = [_recognised(payload, options) for payload in payloads.values()]
-    sources = _core.decode_ahead(sources, len(choices) == 1, options)
+    sources = _core.decode_ahead([_recognised(payload, options) for payload in payloads.values()], False, options)
     held = {key: source or snapshot(payloads[key]) for key, source in zip(payloads, sources, strict=True)}
     for choice in readings:
         choice.prompt_payload, choice.payload = held[id(choice.prompt_payload)], held[id(choice.payload)]
@@ -63,7 +67,7 @@ def _flat_logprobs(choice: Choice) -> Sequence[NamedValue]:
     with suppress(RoutingError):
         if choice.payload is not None or not holds_routing(choice.logprobs):
             flat = join_logprobs(choice.logprobs, id_bytes(choice.completion_ids) or b"")
-            return [("logprobs", flat)] if flat else []
+            return [("logprobs", flat)] if flat is not None else []
     return [(field, snapshot(value)) for field, value in choice.logprobs]
 
 

@@ -1,4 +1,4 @@
-"""Tells a reply from everything else, and finds its list of choices."""
+"""Recognises a reply, a chunk or a server's error, and finds the list of choices."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -45,7 +45,7 @@ def split_reply(response: Any) -> tuple[Fields, Sequence[Any] | None, str]:
 
 
 def is_reply_object(value: Any) -> bool:
-    """Whether `value` has the fields of a reply. Some SDK objects are iterable too, so that tells nothing."""
+    """Whether `value` has the fields of a reply. Being iterable does not rule that out: some SDK objects are."""
     fields = fields_of(value)
     return fields is not None and (_has_choices(fields) or not _REPLY_KEYS.isdisjoint(fields))
 

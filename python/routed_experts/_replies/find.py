@@ -39,9 +39,9 @@ class Choice:
     logprobs: Sequence[NamedValue]
     """One piece from a whole reply, or one from each chunk."""
     state: Literal["finished", "aborted", "cut off", "not streamed"]
-    """Why routing may be absent."""
+    """How the choice ended, which explains why it may have no routing."""
     refusal: RoutingError | None
-    """The error to raise for routing that exists, but is another choice's or is not in the reply itself."""
+    """The error to raise if routing exists, but belongs to another choice or is not in the reply itself."""
     is_whole_reply: bool
     """Whether the reply has no list of choices, and is itself this one."""
     chunks: tuple[int, int] | None = None
@@ -56,7 +56,7 @@ class Choice:
 
 
 Choices: TypeAlias = dict[int, Choice | RoutingError]
-"""By index. One choice's fault does not keep the others from being read."""
+"""By index. A faulty choice is held as its error, so that the others can still be read."""
 
 
 def find_choices(response: Any, only: int | None = None, first_streamed: int = 0) -> Choices:
@@ -121,10 +121,10 @@ def _describe(reply: Fields, fields: Fields, index: int, name: str, is_alone: bo
     if refusal or (is_aborted and isinstance(payload, Sized) and not len(payload)):
         payload = None
 
-    prompt_ids = look_up(fields, places.OWN_PROMPT_IDS) or look_up(top_level, places.OWN_PROMPT_IDS)
-    prompt_ids = prompt_ids or look_up(fields, places.PART_PROMPT_IDS)
+    prompt_ids = look_up(fields, places.DIRECT_PROMPT_IDS) or look_up(top_level, places.DIRECT_PROMPT_IDS)
+    prompt_ids = prompt_ids or look_up(fields, places.NESTED_PROMPT_IDS)
     if prompt_ids is None and top_level and not may_be_batch:  # a part such as nvext describes one prompt
-        prompt_ids = look_up(top_level, places.PART_PROMPT_IDS)
+        prompt_ids = look_up(top_level, places.NESTED_PROMPT_IDS)
     prompt_len = count_ids(prompt_ids) if prompt_ids else _stated_count(meta_info, "meta_info", "prompt_tokens")
     may_sum_prompts = prompt_len is None and may_be_batch
     if prompt_len is None:
@@ -153,7 +153,7 @@ def _describe(reply: Fields, fields: Fields, index: int, name: str, is_alone: bo
 
 
 def _error_unless_owner(field: str, index: int, is_alone: bool, first_streamed: int) -> RoutingError | None:
-    """Routing at the top of a reply is one choice's. SGLang's is the first choice's, and others do not say whose."""
+    """Routing at the top of a reply belongs to one choice: on SGLang the first, and elsewhere we cannot tell."""
     if not field.startswith("sglext."):
         if is_alone:
             return None

@@ -27,8 +27,10 @@ class FlatLogprobs(NamedTuple):
     """The token that each entry names as int32, or -1 if it names none."""
 
 
-def join_logprobs(pieces: Sequence[NamedValue], completion: bytes) -> FlatLogprobs | None:
+def join_logprobs(pieces: Sequence[NamedValue], completion: bytes) -> Logprobs | FlatLogprobs | None:
     """`completion` is the sampled ids as int32, by which some spellings are looked up."""
+    if len(pieces) == 1 and isinstance(entries := _entries(pieces[0][1]), (Logprobs, FlatLogprobs)):
+        return entries
     values: list[bytes] = []
     named: list[bytes] = []
     done = 0

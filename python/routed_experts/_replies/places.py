@@ -1,11 +1,11 @@
-"""Where each server puts its routing, token ids and logprobs. A new server's spelling is added here."""
+"""Where each server puts its routing, token ids and logprobs. A new spelling goes here and in `places.rs`."""
 
 from typing import Any, TypeAlias
 
 from .. import _core
 from .._payloads.fields import Fields, fields_of
 
-# The parser keeps only the keys that the core's `places.rs` names, so the lists that both need come from there.
+# The parser skips every key that the core's `places.rs` does not name. The lists that both need come from there.
 _KEYS = _core.Source.places()
 CHOICE_LISTS = _KEYS["choice_lists"]
 PARTS = _KEYS["parts"]
@@ -37,15 +37,16 @@ def _payloads(depth: int) -> Places:
 
 
 PAYLOAD = _payloads(2)
-# In a choice, or at the top of a reply, where they hold for every choice.
-OWN_PROMPT_IDS = _keys("prompt_token_ids", "prompt_ids")
-PART_PROMPT_IDS: Places = (
+# These may be in a choice, or at the top of a reply, where they apply to every choice.
+DIRECT_PROMPT_IDS = _keys("prompt_token_ids", "prompt_ids")
+# These lie in a nested object. At the top of a reply they describe one prompt, even if it has several.
+NESTED_PROMPT_IDS: Places = (
     ("message", _keys("prompt_token_ids")),
     ("sglext", _keys("input_ids")),
     ("provider_specific_fields", _keys("prompt_token_ids")),
     *_in_nvext("prompt_token_ids"),
 )
-PROMPT_IDS = OWN_PROMPT_IDS + PART_PROMPT_IDS
+PROMPT_IDS = DIRECT_PROMPT_IDS + NESTED_PROMPT_IDS
 # In a stream, these hold only the tokens that are new in their chunk.
 NEW_COMPLETION_IDS: Places = (
     *_keys("token_ids", "response_token_ids", "generation_token_ids"),
@@ -60,7 +61,7 @@ WHOLE_COMPLETION_IDS: Places = (
     ("engine_data", _keys("completion_token_ids")),
 )
 COMPLETION_IDS = NEW_COMPLETION_IDS + WHOLE_COMPLETION_IDS
-# At the top of a reply, where they describe a choice only if it is the only one.
+# These lie at the top of a reply, so they can be used only if it has one choice.
 SOLE_COMPLETION_IDS = _in_nvext("completion_token_ids")
 SGLANG_LOGPROBS = "meta_info.output_token_logprobs"
 LOGPROBS: Places = (
@@ -72,7 +73,7 @@ LOGPROBS: Places = (
 
 
 def look_up(holder: Fields, places: Places) -> NamedValue | None:
-    """The first of `places` that `holder` fills."""
+    """The name and the value of the first of `places` that `holder` has, and that is not None."""
     for key, inner_places in places:
         if key not in holder or (value := holder[key]) is None:
             continue
@@ -97,3 +98,8 @@ def without_routing(value: Any) -> Any:
         if key in copy:
             copy[key] = without_routing(copy[key])
     return copy
+
+
+def record_of(parsed: Any) -> Any:
+    """What is kept for `Reply.json`. An object is kept as it is: to copy it is slow, and would run its properties."""
+    return without_routing(parsed) if isinstance(parsed, (dict, list)) else parsed

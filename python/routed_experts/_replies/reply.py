@@ -1,7 +1,5 @@
 """A reply that has been read once, and can be asked for each of its choices."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -11,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from .. import _core
 from .._payloads.sources import to_source
 from .._values.layout import MoeLayout
-from .._values.options import Options, Pad
+from .._values.options import DecodeKeywords, Pad
 from .._values.routing import RoutedExperts
 from .._values.sample import Sample
 from .decoding import has_routing, resolve_stream_mode, routing_of
@@ -19,7 +17,7 @@ from .find import Choice, Choices, id_bytes, pick
 from .places import PROMPT_PAYLOAD
 from .samples import completion_bytes, logprob_bytes, sample_of, samples_of
 
-# Any text without a shape is whole rows of this layout, which is enough to name its form.
+# SGLang's text needs a layout to be recognised. Any text fits this one, which is enough to name its form.
 _ANY_SHAPE = _core.Options(layout=MoeLayout(1, 1, 1))
 
 
@@ -82,8 +80,8 @@ class Reply:
         Raises:
             RoutingError: As for `from_response`.
         """
-        claims = (prompt_len, completion_len, start)
-        return routing_of(pick(self._choices, choice), claims, required, self._with(options))
+        given = (prompt_len, completion_len, start)
+        return routing_of(pick(self._choices, choice), given, required, self._with(options))
 
     def sample(
         self,
@@ -194,7 +192,7 @@ class Reply:
             return self._options
         if unknown := options.keys() - ChoiceKeywords.__optional_keys__:
             name = min(unknown)
-            hint = ": pass it to read, aread or Reader" if name in Options.__optional_keys__ else ""
+            hint = ": pass it to read, aread or Reader" if name in DecodeKeywords.__optional_keys__ else ""
             raise TypeError(f"got an unexpected keyword argument {name!r}{hint}")
         return _core.Options(**options, read_with=self._options)
 

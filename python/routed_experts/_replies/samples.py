@@ -28,8 +28,8 @@ def samples_of(
     choices: Iterable[Choice], start: int | None, given_prompt: ArrayLike | None, required: bool, options: _core.Options
 ) -> list[Sample]:
     found = [_with_prompt(choice, start, given_prompt, options) for choice in choices]
-    claimed = [(choice, (len(prompt) // 4, None, start)) for choice, prompt in found]
-    routings = shared_routing_of(claimed, required, options)
+    counted = [(choice, (len(prompt) // 4, None, start)) for choice, prompt in found]
+    routings = shared_routing_of(counted, required, options)
     return [_sample(choice, prompt, parts, options) for (choice, prompt), parts in zip(found, routings, strict=True)]
 
 
@@ -46,9 +46,8 @@ def logprob_bytes(choice: Choice, completion: bytes, prompt_len: int | None) -> 
     if joined is None:
         return None
     assert not isinstance(choice.completion_len, FormatError)  # `completion_bytes` has raised it
-    values, named = joined
-    first = _core.match_logprobs(named, completion, (prompt_len, choice.completion_len), choice.number)
-    return values[4 * first :]
+    first = _core.match_logprobs(joined.token_ids, completion, (prompt_len, choice.completion_len), choice.number)
+    return joined.values[4 * first :]
 
 
 def _with_prompt(

@@ -115,6 +115,8 @@ class SampledTokens:
 
 
 class StreamedChoice:
+    """Collects one choice's chunks, and refuses those that belong to a second request."""
+
     def __init__(self, index: int, *, in_process: bool) -> None:
         self.index, self._in_process = index, in_process
         self.fields: dict[str, Any] = {"index": index}

@@ -13,7 +13,7 @@ from .. import _core
 from .._payloads.sources import Payload
 from .._values.errors import AlignmentError, MissingRoutingError, RoutingError
 from .._values.layout import MoeLayout
-from .._values.options import Options
+from .._values.options import DecodeKeywords
 from .._values.parts import Parts, moved
 from .._values.routing import RoutedExperts, check_pickle_version, wrap
 from .._values.sample import Sample, adopt
@@ -177,7 +177,7 @@ class Trajectory:
         fork._branches, fork._columns = self._branches.fork(at), self._columns
         return fork
 
-    def samples(self, **options: Unpack[Options]) -> list[Sample]:
+    def samples(self, **options: Unpack[DecodeKeywords]) -> list[Sample]:
         """One sample for each branch, oldest first. The trajectory can still take more turns.
 
         Args:
@@ -199,7 +199,7 @@ class Trajectory:
             if len(tips) == 1 or branch.arrays()[1][trained_from:limit].any()
         ]
 
-    def sample(self, **options: Unpack[Options]) -> Sample:
+    def sample(self, **options: Unpack[DecodeKeywords]) -> Sample:
         """The latest turn's branch, with all of its sampled tokens `generated`. Otherwise as `samples`.
 
         Raises:
@@ -215,7 +215,7 @@ class Trajectory:
             )
         return self._sample_of(self._branches.latest, 0, options)
 
-    def _sample_of(self, branch: Turn, trained_from: int, options: Options) -> Sample:
+    def _sample_of(self, branch: Turn, trained_from: int, options: DecodeKeywords) -> Sample:
         if branch.end < branch.rows_end:
             raise _tokens_unknown(branch)
         if not branch.end and self._columns is None:
@@ -234,7 +234,7 @@ class Trajectory:
         )
         return sample if options.get("max_seq_len") is None else sample[: options["max_seq_len"]]
 
-    def _parts(self, branch: Turn, options: Options) -> Parts:
+    def _parts(self, branch: Turn, options: DecodeKeywords) -> Parts:
         """The branch's rows, as they are if the options allow it, and then the missing rows and the filler."""
         uncut = _core.Options(**self._merged({**options, "max_seq_len": None}))
         fills = options.get("on_missing") == "fill"
@@ -250,7 +250,7 @@ class Trajectory:
         ending = wrap(_core.join([rows_source(parts[-1][-1:])], lacking + 1, uncut))[1:]
         return (*parts, moved(ending, branch.rows_end, ending.padding)) if len(ending) else tuple(parts)
 
-    def finish(self, num_tokens: int, **options: Unpack[Options]) -> RoutedExperts:
+    def finish(self, num_tokens: int, **options: Unpack[DecodeKeywords]) -> RoutedExperts:
         """The routing alone: one row for each token, with filler for the last if no turn supplied it.
 
         Args:
@@ -263,11 +263,11 @@ class Trajectory:
         """
         return self._joined(self._branches.latest, num_tokens, options)
 
-    def _joined(self, branch: Turn, num_tokens: int, options: Options) -> RoutedExperts:
+    def _joined(self, branch: Turn, num_tokens: int, options: DecodeKeywords) -> RoutedExperts:
         parts = branch.rows_from(0) or ([] if self._columns is None else [self._columns])
         return wrap(_core.join(list(map(rows_source, parts)), num_tokens, _core.Options(**self._merged(options))))
 
-    def _merged(self, options: Options) -> Options:
+    def _merged(self, options: DecodeKeywords) -> DecodeKeywords:
         return {"layout": self._layout, "dtype": self._options.dtype, **options}
 
     def __getstate__(self) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ OnMissing: TypeAlias = Literal["raise", "fill"]
 DEFAULTS = _core.Options()
 
 
-class Options(TypedDict, total=False):
+class DecodeKeywords(TypedDict, total=False):
     max_seq_len: int | None
     pad: Pad | None
     on_missing: OnMissing
