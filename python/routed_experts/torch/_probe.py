@@ -121,8 +121,9 @@ class _Watcher(TorchFunctionMode):
         def enter(module: nn.Module, *_: object) -> None:
             self._stack.append(_Running(names[module], module))
 
-        def toggle(*_: object) -> None:
-            self._stack[-1].is_in_forward, self._stack[-1].top_ks = not self._stack[-1].is_in_forward, 0
+        def begin_or_end_forward(*_: object) -> None:
+            running = self._stack[-1]
+            running.is_in_forward, running.top_ks = not running.is_in_forward, 0
 
         def leave(*_: object) -> None:
             self._stack.pop()
@@ -130,8 +131,8 @@ class _Watcher(TorchFunctionMode):
         with ExitStack() as hooks:
             for module in names:
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                hooks.enter_context(module.register_forward_pre_hook(toggle))
-                hooks.enter_context(module.register_forward_hook(toggle, prepend=True))
+                hooks.enter_context(module.register_forward_pre_hook(begin_or_end_forward))
+                hooks.enter_context(module.register_forward_hook(begin_or_end_forward, prepend=True))
                 hooks.enter_context(module.register_forward_hook(leave))
             yield
 
