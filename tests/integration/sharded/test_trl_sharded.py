@@ -128,7 +128,7 @@ def test_the_weights_are_those_of_one_process_forced_by_hand(model_folder, shard
     def train():
         let_accelerate_shard()
         with SteadyServer(own_rows if run.guard else random_rows) as server:
-            if sharding == "experts":  # TRL does not gather these weights for vLLM, with or without replay
+            if sharding in ("fsdp1", "experts"):  # TRL does not send these whole to vLLM, with or without replay
                 server.model.load_state_dict = lambda _: None
             guard = run.guard if engine == "colocate" else None
             trainer = build(model_folder, server, run, 2, vllm_mode=engine, guard=guard, **settings_of(sharding))
