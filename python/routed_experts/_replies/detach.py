@@ -13,6 +13,8 @@ from .find import Choice, Choices, id_bytes
 from .logprobs import holds_routing, join_logprobs
 from .places import NamedValue
 
+_IMMUTABLE = (str, float, _core.TokenIds, _core.Logprobs, type(None), int, bytes, range)
+
 
 def detach(choices: Choices, options: _core.Options) -> Choices:
     """`decode_payloads` for choices whose token ids and logprobs may be the caller's objects too."""
@@ -44,16 +46,18 @@ def decode_payloads(choices: Choices, options: _core.Options) -> Choices:
 
 def snapshot(value: Any) -> Any:
     """A copy of a parsed value that stays the same when the caller reuses its lists, arrays and buffers."""
-    if value is None or isinstance(value, (str, bytes, int, float, range)):
+    if isinstance(value, _IMMUTABLE):
         return value
     if isinstance(value, dict):
-        return {key: snapshot(member) for key, member in value.items()}
+        return {key: member if isinstance(member, _IMMUTABLE) else snapshot(member) for key, member in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(value) if not value or type(value[0]) is int else list(map(snapshot, value))
     if isinstance(value, memoryview):
         return value.tobytes() if value.itemsize == 1 else value.tolist()
     if isinstance(value, (array, bytearray)) or hasattr(value, "__array__"):
         return deepcopy(value)
     if isinstance(value, Sequence):
-        return list(value) if value and type(value[0]) is int else [snapshot(item) for item in value]
+        return snapshot(list(value))
     return value.copy() if isinstance(value, _core.Text) else value
 
 

@@ -16,6 +16,7 @@ PAYLOAD_KEYS = _KEYS["payloads"]
 (OUTPUT_ITEMS,) = _KEYS["output_items"]
 (STORED_ROUTING,) = _KEYS["stored_routing"]
 ROUTING_KEYS = (*PAYLOAD_KEYS, PROMPT_PAYLOAD, *_KEYS["copies"])
+_LEADING_TO_ROUTING = frozenset((*ROUTING_KEYS, *CHOICE_LISTS, OUTPUT_ITEMS, *PARTS, BATCH_RESPONSE, BATCH_BODY))
 
 Places: TypeAlias = tuple[tuple[str, "Places"], ...]
 """Keys to try, in order. With each come the places to try inside its object, or none if it holds the value itself."""
@@ -87,16 +88,14 @@ def look_up(holder: Fields, places: Places) -> NamedValue | None:
 def without_routing(value: Any) -> Any:
     """A copy of a parsed reply with None in place of its routing. What holds no routing is shared, not copied."""
     if isinstance(value, (list, tuple)):
-        return [without_routing(item) for item in value]
-    if callable(dump := getattr(value, "model_dump", None)):
+        return list(map(without_routing, value))
+    if type(value) is not dict and callable(dump := getattr(value, "model_dump", None)):
         value = dump(exclude_unset=True, warnings=False)
-    fields = fields_of(value)
-    if fields is None:
+    if (fields := fields_of(value)) is None:
         return value
-    copy = {key: None if key in ROUTING_KEYS else fields[key] for key in fields}
-    for key in (*CHOICE_LISTS, OUTPUT_ITEMS, *PARTS, BATCH_RESPONSE, BATCH_BODY):
-        if key in copy:
-            copy[key] = without_routing(copy[key])
+    copy = dict(fields)
+    for key in _LEADING_TO_ROUTING.intersection(copy):
+        copy[key] = None if key in ROUTING_KEYS else without_routing(copy[key])
     return copy
 
 
