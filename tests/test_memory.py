@@ -126,6 +126,18 @@ def the_pool_can_be_emptied():
 
 
 @scenario
+def results_larger_than_the_pool_leave_it_within_its_limit():
+    before = status()
+    for tokens, fill in [(100_000, 1), (110_000, 2), (130_000, 3), (90_000, 4)]:
+        routing = rx.RoutedExperts.from_numpy(np.full((tokens, 48, 8), fill, np.uint8))
+        assert (np.asarray(routing).min(), np.asarray(routing).max()) == (fill, fill)
+        del routing
+        assert status() - before < 64 * MB
+    assert rx.release_memory() == 48 * MB
+    assert status() - before < 8 * MB
+
+
+@scenario
 def a_few_rows_do_not_keep_a_large_buffer():
     before, trajectory = status(), rx.Trajectory()
     routing = large(100_000)

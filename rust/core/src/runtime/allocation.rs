@@ -6,6 +6,7 @@ use memmap2::MmapMut;
 use crate::arch::{ALIGNMENT, advise_huge_pages, resize_in_place};
 
 const HUGE_PAGE: usize = 2 << 20;
+/// Smaller allocations come from the heap.
 const MAP_FROM: usize = 2 * HUGE_PAGE;
 
 enum Backing {
@@ -38,7 +39,8 @@ impl Allocation {
         Some(Self { backing: Backing::Mapped(map), offset, capacity })
     }
 
-    /// One for contents of unknown size. Linux only resizes a map that has the same advice throughout.
+    /// An allocation that [`Self::resize`] can grow. Linux only grows a map that has the same `madvise` flags
+    /// throughout, so all of it asks for huge pages.
     pub fn resizable(size: usize) -> Option<Self> {
         if size < HUGE_PAGE / 2 {
             return Self::new(size);
@@ -49,7 +51,7 @@ impl Allocation {
         Some(Self { backing: Backing::Mapped(map), offset: 0, capacity })
     }
 
-    /// Makes room for `size` bytes, or gives back what lies past them, without a copy. False if it cannot.
+    /// Grows or shrinks to `size` bytes without copying. Returns false if that is not possible.
     pub fn resize(&mut self, size: usize) -> bool {
         let Backing::Mapped(map) = &mut self.backing else { return false };
         // Whole huge pages keep a growing map aligned to them when it moves.

@@ -19,7 +19,9 @@ pub struct Storage {
 impl Storage {
     /// The bytes may be those of an earlier result, so the caller must write every one.
     pub fn new(size: usize) -> Result<Self> {
-        Self::allocated(pool::take(size), size, Allocation::new)
+        // The pool can only reuse a part of a very large allocation if it can be resized.
+        let allocate = if size > pool::MAX_BYTES { Allocation::resizable } else { Allocation::new };
+        Self::allocated(pool::take(size), size, allocate)
     }
 
     /// As [`Self::new`], for contents that may well outgrow `size`.
@@ -33,7 +35,7 @@ impl Storage {
             allocate(size)
         });
         let mut storage = Self { allocation: allocation.ok_or(Error::OUT_OF_MEMORY)?, size };
-        // So that in a test, a byte left unwritten cannot pass on an earlier result's right answer.
+        // In tests, a byte that was never written must not look right because an earlier result left it there.
         if cfg!(debug_assertions) {
             storage.bytes_mut().fill(0xa5);
         }
@@ -42,7 +44,7 @@ impl Storage {
 
     /// Changes the size, and keeps the first `kept` bytes. Large storage is not copied, on Linux.
     pub fn resize(&mut self, size: usize, kept: usize) -> Result<()> {
-        if pool::fills(size, self.allocation.capacity()) || self.allocation.resize(size) {
+        if pool::fits_closely(size, self.allocation.capacity()) || self.allocation.resize(size) {
             self.size = size;
             return Ok(());
         }
@@ -67,7 +69,7 @@ impl Drop for Storage {
     }
 }
 
-/// A part of some storage that is no longer written, and that others may hold too.
+/// A read-only range of a storage, which other views may share.
 #[derive(Clone)]
 pub struct View {
     storage: Arc<Storage>,
@@ -85,10 +87,10 @@ impl View {
         Self { range: self.range.start + offset..self.range.end, ..self.clone() }
     }
 
-    /// This part of the view, unless it is so small a part that it should not keep all the rest alive.
+    /// This range of the view. `None` if it is too small a part of the storage to justify keeping all of it alive.
     pub fn slice_if_large(&self, range: Range<usize>) -> Option<Self> {
         let range = self.range.start + range.start..self.range.start + range.end;
-        (range.end <= self.range.end && pool::fills(range.len(), self.storage.size))
+        (range.end <= self.range.end && pool::fits_closely(range.len(), self.storage.size))
             .then(|| Self { range, ..self.clone() })
     }
 }

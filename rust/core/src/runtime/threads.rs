@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
-/// Work on fewer bytes than this is too short to repay a thread or the release of a caller's lock.
+/// Work on fewer bytes than this is too short to be worth starting a thread, or releasing the GIL.
 pub const LARGE_WORK: usize = 1 << 20;
 /// Bytes of work in one task: small enough to balance threads, large enough to hide its lock.
 pub const TASK_BYTES: usize = 256 << 10;
@@ -16,8 +16,8 @@ const THREAD_BYTES: usize = 5 << 20;
 const MAX_DEFAULT_THREADS: usize = 8;
 const MAX_THREADS: usize = 256;
 
-/// The process's id in the high half, and how many of its threads are at work in the low half. A forked
-/// child has none of its parent's threads, and knows by the id to start from zero.
+/// The process id in the high 32 bits, and the number of busy threads in the low 32. A forked child has none of its
+/// parent's threads: it sees that the id is not its own, and counts from zero.
 static BUSY: AtomicU64 = AtomicU64::new(0);
 
 fn this_process() -> u64 {
@@ -44,7 +44,7 @@ fn cores() -> usize {
 }
 
 /// Whether threads can start. glibc aborts the process if a new thread gets a stack, and then no memory for
-/// its thread-local data. So near a memory limit, this asks for much more than they need, and gives it back.
+/// its thread-local data. So this first maps, and unmaps, much more memory than they need.
 fn has_room_for(threads: usize) -> bool {
     memmap2::MmapMut::map_anon(threads * (8 << 20)).is_ok()
 }
@@ -52,15 +52,16 @@ fn has_room_for(threads: usize) -> bool {
 /// The threads that one call may use, counted as busy until it is dropped.
 pub struct Workers {
     size: usize,
-    /// What this workers added to the count of busy threads.
+    /// What was added to [`BUSY`], to be subtracted again on drop.
     counted: isize,
+    /// Whether the threads start far apart in the list of tasks.
     spread: bool,
     /// Whether the extra threads stop when other calls need their cores.
     gives_way: bool,
 }
 
 impl Workers {
-    /// Without a request, takes only the cores that other calls leave idle.
+    /// Unless a number of threads is `requested`, uses only the cores that other calls leave idle.
     pub fn new(requested: Option<usize>, bytes: usize) -> Self {
         let useful = (bytes / if requested.is_some() { LARGE_WORK } else { THREAD_BYTES }).clamp(1, MAX_THREADS);
         let size = match requested {
@@ -83,7 +84,7 @@ impl Workers {
         self
     }
 
-    /// Runs the tasks. If some fail, gives the error of the earliest, whatever the timing.
+    /// Runs the tasks. If some fail, returns the error of the earliest, whatever the timing.
     pub fn run<T: Send, E: Send>(
         self,
         tasks: impl IntoIterator<Item = T>,
@@ -92,15 +93,7 @@ impl Workers {
         if self.size == 1 || !has_room_for(self.size) {
             return tasks.into_iter().try_for_each(work);
         }
-        let (mut rest, mut tasks) = (tasks.into_iter(), Vec::new());
-        while let Some(task) = rest.next() {
-            if tasks.try_reserve(1).is_err() {
-                // Without the memory to list the tasks, this thread does them all.
-                let listed = tasks.into_iter().filter_map(|task: Mutex<Option<T>>| task.into_inner().ok()?);
-                return listed.chain([task]).chain(rest).try_for_each(work);
-            }
-            tasks.push(Mutex::new(Some(task)));
-        }
+        let tasks: Vec<_> = tasks.into_iter().map(|task| Mutex::new(Some(task))).collect();
         let first_failure = AtomicUsize::new(usize::MAX);
         let failure = Mutex::new(None);
         let take_tasks = |worker: usize| {
