@@ -1,5 +1,6 @@
 """One rank of TP 2, CP 2 and PP 2: 64 samples of 8k tokens at 48 x 8, in micro-batches of 4, to int32."""
 
+import pickle
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -24,12 +25,30 @@ def micro_batches(samples, tokens):
     return [made[first : first + MICRO_BATCH] for first in range(0, samples, MICRO_BATCH)]
 
 
+def borrowed(batch):
+    """In memory that could change, as Ray's object store is. `shard` must then search every row for a missing one."""
+    buffers = []
+    stream = pickle.dumps(batch, 5, buffer_callback=buffers.append)
+    return pickle.loads(stream, buffers=[np.array(buffer) for buffer in buffers])
+
+
+ORIGINS = {"decoded": list, "unpickled": lambda batch: pickle.loads(pickle.dumps(batch, 5)), "borrowed": borrowed}
+
+
 # A power of two makes the layers of a shard collide in the cache, so a length that is not one runs too.
 @pytest.mark.parametrize(
-    ("tokens", "memory"), [(8_192, "fresh"), (8_192, "reused"), (8_200, "reused"), (1_000, "reused")]
+    ("tokens", "memory", "origin"),
+    [
+        (8_192, "fresh", "decoded"),
+        (8_192, "reused", "decoded"),
+        (8_200, "reused", "decoded"),
+        (1_000, "reused", "decoded"),
+        (1_000, "reused", "unpickled"),
+        (8_192, "reused", "borrowed"),
+    ],
 )
-def test_shard_64_samples(race, tokens, memory):
-    batches = micro_batches(64, tokens)
+def test_shard_64_samples(race, tokens, memory, origin):
+    batches = [ORIGINS[origin](batch) for batch in micro_batches(64, tokens)]
     arrays = [[np.asarray(sample.routing) for sample in batch] for batch in batches]
     # The peers get their index arithmetic for free, and `pack` gets memory that is already mapped.
     runs, shape = shard_peers.runs_of([tokens] * MICRO_BATCH, SHARDING), (len(LAYERS), tokens, LAYOUT.top_k)

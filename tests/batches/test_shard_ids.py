@@ -57,12 +57,30 @@ def test_partial_routing_in_any_layers(world, layers, dtype, random):
 
 @pytest.mark.parametrize("top_k", [1, 2, 3, 4, 6, 8, 10, 16])
 @pytest.mark.parametrize("layers", [range(20), [19, 0, 1, 11], [7]])
-def test_many_tiles_and_threads(top_k, layers):
+@pytest.mark.parametrize("held_as", [np.asarray, RoutedExperts.from_numpy], ids=["gathered", "in place"])
+def test_many_tiles_and_threads(top_k, layers, held_as):
     layout = MoeLayout(20, top_k, 300)
     first = np.random.default_rng(0).integers(0, 300, (4099, 20, 1), np.int16)
     ids = (first + np.arange(top_k, dtype=np.int16) * 7) % 300
-    shard = rx.shard([ids, ids[:5]], [4100, 6], layout=layout, sharding=Sharding(), layers=layers, dtype="int64")
+    sent = [held_as(ids), held_as(ids[:5])]
+    shard = rx.shard(sent, [4100, 6], layout=layout, sharding=Sharding(), layers=layers, dtype="int64")
     assert np.array_equal(shard.ids[:, shard.mask], np.concatenate([ids, ids[:5]])[:, layers].swapaxes(0, 1))
+
+
+@pytest.mark.parametrize("top_k", [6, 8])
+@pytest.mark.parametrize("seed", range(6))
+def test_long_and_short_samples_with_gaps(top_k, seed):
+    """Tiles that are read in place alternate with gathered ones, at every alignment."""
+    layout, random = MoeLayout(12, top_k, 32), np.random.default_rng(seed)
+    lengths, sent, truths = random.choice([2, 31, 70, 129, 700, 1_500], 5).tolist(), [], []
+    for index, length in enumerate(lengths):
+        truth, start = rows(length, layout, index).astype(np.int16), random.integers(length // 2)
+        truth[random.integers(length, size=2)] = truth[:start] = truth[-1] = -1
+        sent.append(RoutedExperts.from_numpy(truth[start:-1], start=start))
+        truths.append(truth)
+    sharding = Sharding(cp=(seed % 2, 2), align=4)
+    shard = rx.shard(sent, lengths, layout=layout, sharding=sharding, pad="missing", on_missing="fill")
+    assert_holds(shard, truths, lengths)
 
 
 @pytest.mark.parametrize("form", [*WHOLE_FORMS, "uint8", "int64"])
@@ -113,7 +131,7 @@ def test_one_repeat_is_refused_anywhere(top_k, data):
     a, b = data.draw(st.permutations(range(top_k)))[:2]
     ids[token, layer, a] = ids[token, layer, b]
     with pytest.raises(rx.InvalidRoutingError, match=f"position {token}, layer {layer}"):
-        rx.shard([ids], [300], layout=layout, sharding=Sharding())
+        rx.shard([RoutedExperts.from_numpy(ids)], [300], layout=layout, sharding=Sharding())
 
 
 @pytest.mark.parametrize("dense", [[], [1]])

@@ -39,7 +39,7 @@ fn integer_argument(value: &Any<'_>, name: &str) -> PyResult<i64> {
     integer(value).ok_or_else(|| PyTypeError::new_err(format!("{name} must be an integer, got {}", type_name(value))))
 }
 
-/// A position that only bounds others, so that any size will do.
+/// An upper bound on positions, such as `max_seq_len`. Nothing is added to it, so it may be of any size.
 fn bound(value: &Any<'_>, name: &str) -> Result<usize> {
     match integer_argument(value, name)? {
         negative @ ..0 => {
@@ -63,7 +63,7 @@ pub fn checked_count(value: &Any<'_>, name: &str) -> Result<usize> {
     count(value, name)
 }
 
-/// A count that a payload states, where anything else is the payload's fault.
+/// A count that a payload states. A bad one is a format error, since it is the payload's fault and not the caller's.
 pub fn stated_count(value: &Any<'_>, name: &str) -> core::Result<usize> {
     match integer(value) {
         Some(count @ 0..=MAX_COUNT) => Ok(count as usize),
@@ -137,7 +137,8 @@ pub struct Options(pub core::Options);
 
 #[pymethods]
 impl Options {
-    /// `read_with` is the options that a reply was read with. They fill in the rest, and the smaller window holds.
+    /// `read_with` is the options that the reply was read with. They supply whatever is not given here, and the smaller
+    /// `max_seq_len` of the two applies.
     #[new]
     #[pyo3(signature = (
         *, max_seq_len=None, pad=Some("zeros"), on_missing="raise", allow_surplus=false, layout=None, dtype=None,

@@ -41,7 +41,7 @@ impl Geometry {
         Ok(Self(batch::Geometry::masked(read_lengths(lengths)?, mask, width)?.into()))
     }
 
-    /// The package has checked `sharding`: `(cp rank, cp size, sp rank, sp size, is zigzag, align, tail is last)`.
+    /// Python has checked `sharding`: `(cp rank, cp size, sp rank, sp size, is zigzag, align, tail is last)`.
     #[staticmethod]
     fn sharded(
         lengths: &List<'_>,
@@ -145,7 +145,7 @@ impl BatchPlan {
         Ok(OwnedBytes::new(self.0.allocate()?, true))
     }
 
-    /// Fills `out`, and gives `[2, rows]` flags: which rows are real, and which are missing.
+    /// Fills `out`, and returns `[2, rows]` flags: which rows are real, and which are missing.
     fn write(&self, out: &Any<'_>) -> Result<OwnedBytes> {
         let (py, mut out) = (out.py(), Buffer::new(out, "out")?);
         self.0.check_apart_from(out.addresses())?;
@@ -182,13 +182,13 @@ fn total(pad_to: Option<&Any<'_>>, multiple: &Any<'_>) -> Result<Total> {
 }
 
 fn read_lengths(lengths: &List<'_>) -> Result<Vec<usize>> {
-    // The name is only worth making for a length that is at fault.
+    // Formatting the name is slow, so that is only done for a length that fails.
     read_list(lengths, |index, length| {
         args::count(length, "").or_else(|_| args::count(length, &format!("the length of sample {index}")))
     })
 }
 
-/// Converts each item, and raises `MemoryError` where PyO3's conversion to a `Vec` would abort.
+/// Converts each item. Raises `MemoryError` if the list is too long, where PyO3's conversion to a `Vec` would abort.
 pub fn read_list<T>(items: &List<'_>, mut read: impl FnMut(usize, &Any<'_>) -> Result<T>) -> Result<Vec<T>> {
     let (mut values, count) = (Vec::new(), items.len());
     values.try_reserve_exact(count).map_err(Error::from)?;

@@ -1,4 +1,4 @@
-//! Memory that Python objects own. Only `str` and `bytes` are trusted not to change.
+//! Memory that Python objects own. Only `str`, `bytes` and our own results are trusted not to change.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -83,8 +83,8 @@ impl Buffer {
         self.as_ptr().addr()..self.as_ptr().addr() + self.size()
     }
 
-    /// Lends the bytes, unless they are read-only. The caller must first see to it that `write` reads
-    /// nothing that lies at [`Self::addresses`].
+    /// Calls `write` with the bytes, unless they are read-only. The caller must first check that none of `write`'s
+    /// inputs overlaps [`Self::addresses`].
     pub fn write<T>(&mut self, write: impl FnOnce(&mut [u8]) -> T) -> Option<T> {
         if self.export.readonly() {
             return None;

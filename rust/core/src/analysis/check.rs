@@ -24,7 +24,7 @@ pub enum Kind {
 
 /// The kinds that one cell can have.
 const CELL_KINDS: [Kind; 4] = [Kind::Repeated, Kind::OutOfRange, Kind::HalfMissing, Kind::Uncaptured];
-/// About as many ids as the reader gives at a time.
+/// About as many ids as the reader returns at a time.
 const BLOCK_IDS: usize = 6 << 10;
 
 impl Kind {
@@ -141,7 +141,7 @@ impl<'a> Checker<'a> {
         Ok((found, equal))
     }
 
-    /// Reports the row's problems, and says whether it is real and has none. `faults` is scratch space.
+    /// Reports the row's problems, and returns whether it is real and has none. `faults` is scratch space.
     fn check_row(&self, position: usize, row: &[i16], faults: &mut [u8], found: &mut Findings) -> Result<bool> {
         if self.columns.is_missing(row) {
             return Ok(false);
@@ -166,7 +166,7 @@ impl<'a> Checker<'a> {
         Ok(in_some == 0)
     }
 
-    /// The bits of the kinds that a cell has.
+    /// A bit for each kind of problem that the cell has.
     fn faults_of(&self, cell: &[i16]) -> u8 {
         if self.columns.is_uncaptured(cell) {
             return Kind::Uncaptured.bit();

@@ -1,5 +1,7 @@
-//! Finds a dense layer whose column holds a router's choices, which means that the columns are other layers' than
-//! the layout says. A column for each router of a model with one dense and one MTP layer has just the right width.
+//! Finds a dense layer whose column holds a router's choices, which means that the columns are shifted.
+//!
+//! This happens when a model has one dense layer and one multi-token prediction layer, and the server sends a column
+//! for each router. There are then exactly as many columns as layers, so the shape alone looks right.
 
 use crate::decode::read::BlockReader;
 use crate::model::columns::{Columns, repeated_id};

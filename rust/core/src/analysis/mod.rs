@@ -1,4 +1,4 @@
-//! What the ids say: faults, differences and totals.
+//! Analyses decoded ids: finds faults, compares two routings, and counts experts.
 
 pub mod check;
 pub mod compare;
@@ -6,7 +6,7 @@ mod dense;
 pub mod stats;
 mod stuck;
 
-/// `wanted` has a flag for each position, and leaves out those that are 0 or beyond its end.
+/// `wanted` has a flag for each position. Positions past its end are not wanted, and `None` wants all.
 fn is_wanted(wanted: Option<&[u8]>, position: usize) -> bool {
     wanted.is_none_or(|flags| flags.get(position).is_some_and(|&flag| flag != 0))
 }

@@ -7,7 +7,7 @@ use crate::model::columns::Columns;
 use crate::model::layout::LayerKind;
 use crate::{Layout, Result, Source, Storage};
 
-/// Checks every id in the first `rows` rows, and gives the smallest range that holds them and 0.
+/// Checks every id in the first `rows` rows, and returns the smallest range that holds them and 0.
 pub fn id_range(source: &Source, rows: usize, layout: Option<&Layout>) -> Result<(i16, i16)> {
     let widen = |(low, high): (i16, i16), (lower, higher): (i16, i16)| (low.min(lower), high.max(higher));
     let reader = BlockReader::new(source, layout)?;

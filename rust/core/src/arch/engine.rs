@@ -16,7 +16,7 @@ pub fn encode_base64(bytes: &[u8], text: &mut [u8]) {
     ENGINE.with(|engine| engine.encode_slice(bytes, text)).expect("the caller sized the text");
 }
 
-/// Gives the number of bytes written.
+/// Returns the number of bytes written.
 pub fn decode_base64(text: &[u8], out: &mut [u8]) -> Result<usize, DecodeSliceError> {
     ENGINE.with(|engine| engine.decode_slice(text, out))
 }

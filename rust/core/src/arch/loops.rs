@@ -15,7 +15,7 @@ pub fn extremes<T: Id>(ids: &[T]) -> (T, T) {
     (low, high)
 }
 
-/// Widens or narrows `from` into `to`, and gives the extremes of `from` for the range check.
+/// Widens or narrows `from` into `to`, and returns the extremes of `from` for the range check.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
 pub fn convert<S: Id, D: Id>(from: &[S], to: &mut [D]) -> (S, S) {
     let (mut low, mut high) = (S::MAX, S::MIN);

@@ -1,4 +1,4 @@
-//! Everything that depends on the processor, and all of the core's `unsafe`, behind one safe face.
+//! Everything that depends on the processor, and all of the core's `unsafe`. What it exports is safe to call.
 
 mod cells;
 mod engine;
@@ -16,11 +16,11 @@ pub use engine::{decode_base64, encode_base64};
 pub use loops::{convert, extremes};
 pub use pages::{advise_huge_pages, resize_in_place};
 #[cfg(not(target_arch = "x86_64"))]
-pub use portable::{Kernel, Top8, widen_layers_past_cache, widen_past_cache};
-pub use spread::Spread;
+pub use portable::{Kernel, Top8, prefetch, widen_layers_past_cache, widen_past_cache};
+pub use spread::{MIN_TILE_ROWS, Spread};
 pub use tile::{Target, Tile};
 #[cfg(target_arch = "x86_64")]
-pub use x86_64::{Kernel, Top8, widen_layers_past_cache, widen_past_cache};
+pub use x86_64::{Kernel, Top8, prefetch, widen_layers_past_cache, widen_past_cache};
 
 /// Ids that one step of a [`Kernel`] writes, for any id type.
 pub const STEP_IDS: usize = 192;

@@ -1,11 +1,11 @@
-//! The same face for processors that have no vector code of ours.
+//! The same interface for processors other than x86-64, for which we have no hand-written kernels.
 
 use super::convert;
 use super::tile::{Target, Tile, widen_layers};
 use crate::IdType;
 use crate::model::ids::Id;
 
-/// There is none, so the base64 crate decodes everything.
+/// This type has no values, so the base64 crate decodes everything.
 #[derive(Clone, Copy)]
 pub enum Kernel {}
 
@@ -19,6 +19,8 @@ impl Kernel {
     }
 }
 
+pub fn prefetch(_address: usize) {}
+
 pub fn widen_past_cache<D: Id>(from: &[i16], to: &mut [D], _upcoming: Option<*const u8>) {
     convert(from, to);
 }
@@ -27,7 +29,7 @@ pub fn widen_layers_past_cache<D: Id>(from: &[i16], target: Target<'_, '_, D>) {
     widen_layers(from, target);
 }
 
-/// There is none, so the loops for any `top_k` do the work.
+/// This type has no values, so the loops for any `top_k` do the work.
 #[derive(Clone, Copy)]
 pub enum Top8 {}
 

@@ -6,6 +6,8 @@ use crate::Result;
 use crate::model::ids::Id;
 
 pub struct Spread {
+    /// How many rows a gathered tile should have.
+    pub tile_rows: usize,
     num_experts: usize,
     method: Method,
 }
@@ -16,14 +18,35 @@ enum Method {
     InSteps(CellCheck),
 }
 
+/// A tile that is gone over several times has about this many ids, so that it stays in the L1 cache.
+const TILE_IDS: usize = 6 << 10;
+/// With fewer rows, each layer would get too few whole cache lines at a time.
+pub const MIN_TILE_ROWS: usize = 32;
+const MAX_TILE_ROWS: usize = 128;
+/// An L1 cache holds about this many lines whose addresses are equal modulo [`L1_WAY_BYTES`].
+const L1_WAYS: usize = 8;
+const L1_WAY_BYTES: usize = 4096;
+
 impl Spread {
-    /// For tiles from which about this many `cells` are taken.
-    pub fn new(cells: usize, top_k: usize, num_experts: usize) -> Result<Self> {
+    /// For an output of `layers` layers, from gathered rows of `width` ids.
+    pub fn new(layers: usize, width: usize, top_k: usize, num_experts: usize) -> Result<Self> {
+        let tile_rows = (TILE_IDS / width.max(layers * top_k)).max(1).next_multiple_of(MIN_TILE_ROWS);
         let method = match Top8::detect(top_k) {
             Some(kernel) => Method::OnePass(kernel),
-            None => Method::InSteps(CellCheck::new(std::iter::repeat_n(true, cells), 1, top_k, num_experts)?),
+            None => Method::InSteps(CellCheck::new(std::iter::repeat_n(true, layers), tile_rows, top_k, num_experts)?),
         };
-        Ok(Self { num_experts, method })
+        Ok(Self { tile_rows, num_experts, method })
+    }
+
+    /// How many rows a tile should have if it is read in place, from rows of `row_ids` ids. `None` if gathering
+    /// it first is faster.
+    ///
+    /// The one-pass kernel gains from larger tiles, which need fewer store fences and leave fewer cache lines partly
+    /// written. But it walks down one column at a time, and the lines of that column must stay in the L1 cache for the
+    /// next. If a row's size is a multiple of a large power of two, they compete for the same few places there.
+    pub fn tile_rows_in_place(&self, row_ids: usize) -> Option<usize> {
+        let rows_that_fit = (L1_WAYS * L1_WAY_BYTES) >> (row_ids * size_of::<i16>()).trailing_zeros();
+        matches!(self.method, Method::OnePass(_)).then(|| rows_that_fit.clamp(MIN_TILE_ROWS, MAX_TILE_ROWS))
     }
 
     /// Writes as many rows of `tile` as the target takes. Returns true if their ids are all in range, and no cell

@@ -30,9 +30,9 @@ pub struct Target<'a, 'b, D> {
     pub ids: Range<usize>,
     /// Whether to use non-temporal stores, which do not read the output into the cache before overwriting it.
     pub bypass_cache: bool,
-    /// Addresses that will be read next. They are prefetched, so that reading overlaps with writing.
+    /// An address in each cache line that a later tile reads. They are prefetched, so that reading overlaps with writing.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
-    pub upcoming: &'a [Range<usize>],
+    pub upcoming: &'a [usize],
 }
 
 /// `from` is `[layers, rows, top_k]`, and may have more rows than the target takes.

@@ -1,7 +1,7 @@
 //! Copies the chosen layers into `[layers, rows, top_k]`.
 //!
-//! The work goes by *tiles* of a few rows, which stay in the first-level cache while they are gathered
-//! from the sources, checked, and spread over the layers.
+//! The work is done in *tiles* of a few rows. A tile within one sample can be read in place. Any other is first
+//! gathered into scratch memory. Then its cells are checked, and transposed into the layers.
 
 use std::ops::Range;
 
@@ -9,20 +9,18 @@ use super::BatchPlan;
 use super::by_token::{check_fits, half_missing, invalid};
 use super::gather::Gather;
 use super::plan::Transfer;
-use crate::arch::{Spread, Target, Tile};
+use crate::arch::{MIN_TILE_ROWS, Spread, Target, Tile, prefetch};
 use crate::decode::read::BlockReader;
 use crate::model::columns::repeated_id;
 use crate::model::fallible::filled_vec;
 use crate::model::ids::{Id, MISSING};
 use crate::model::layout::LayerKind;
-use crate::runtime::threads::{TASK_BYTES, Workers, ranges};
+use crate::runtime::threads::{TASK_BYTES, Workers};
 use crate::wire::source::Encoding;
 use crate::{IdType, Result};
 
-/// A tile has about this many ids, but at least `MIN_TILE_ROWS`, so that each layer gets many whole cache lines.
-const TILE_IDS: usize = 6 << 10;
-const MIN_TILE_ROWS: usize = 32;
-/// Ordinary stores are slow when they go to many layers in turn, and a shard's next reader is a device.
+/// Larger outputs get non-temporal stores. Ordinary ones are slow when they go to many layers in turn, and the
+/// output need not be in cache, since it goes to a device next.
 const BYPASS_CACHE_FROM: usize = 128 << 10;
 
 impl BatchPlan {
@@ -31,26 +29,38 @@ impl BatchPlan {
         if ids.is_empty() {
             return self.mark_by_probing(mask);
         }
-        // Each id is both read and written, and neither in order.
-        let (top_k, workers) = (self.shape.top_k(), Workers::new(None, 2 * size_of_val(ids)));
+        let (top_k, workers) = (self.shape.top_k(), Workers::new(None, size_of_val(ids)));
         let (gather, bypass_cache) = (Gather::new(self.shape, &self.kept)?, size_of_val(ids) >= BYPASS_CACHE_FROM);
-        let tile_rows = (TILE_IDS / gather.width.max(self.row_ids())).max(1).next_multiple_of(MIN_TILE_ROWS);
-        let tile_rows = tile_rows.min(mask.len());
-        let task_rows = (2 * TASK_BYTES / (self.row_ids() * size_of::<D>())).max(1).next_multiple_of(tile_rows);
         let experts = (self.options.layout.num_experts() as i128).min(D::MAX.into() + 1) as usize;
-        let spread = Spread::new(tile_rows * self.kept.len(), top_k, experts)?;
+        let spread = Spread::new(self.kept.len(), gather.width, top_k, experts)?;
+        let tile_rows = spread.tile_rows.min(mask.len());
+        // With a `width`, the samples take turns row by row, so no tile lies within one.
+        let has_long_runs = self.geometry.runs().iter().any(|run| !run.is_padding && run.rows >= MIN_TILE_ROWS);
+        let in_place_rows = spread.tile_rows_in_place(self.shape.row_ids()).filter(|_| has_long_runs);
+        let rows_ahead = in_place_rows.unwrap_or(tile_rows);
+        let task_rows = (4 * TASK_BYTES / (self.row_ids() * size_of::<D>())).max(1).next_multiple_of(rows_ahead);
 
         let mut parts = parts_by_task(ids, mask.len() * top_k, task_rows * top_k)?;
         let tasks = parts.chunks_mut(self.kept.len()).zip(mask.chunks_mut(task_rows)).enumerate();
         workers.run(tasks, |(task, (layers, mask))| -> Result<()> {
-            let (mut gathered, mut as_sent, mut picked) = (Vec::new(), Vec::new(), Vec::new());
-            let mut upcoming = Vec::new();
-            upcoming.try_reserve_exact(tile_rows * gather.spans())?;
-            for rows in ranges(0..mask.len(), tile_rows) {
-                let (first, mask) = (task * task_rows + rows.start, &mut mask[rows.clone()]);
-                let tile = if let Some(ids) = self.rows_in_place(first..first + mask.len()) {
+            let (mut gathered, mut upcoming) = (Vec::new(), Vec::new());
+            let (mut as_sent, mut picked) = (Vec::new(), Vec::new());
+            let (task_start, task_end) = (task * task_rows, task * task_rows + mask.len());
+            // Prefetching runs `rows_ahead` rows ahead of reading. It gets that lead here, and each tile keeps it.
+            let ahead_of = |row: usize| task_end.min(row + rows_ahead);
+            self.list_cache_lines(&gather, task_start..ahead_of(task_start), &mut upcoming)?;
+            upcoming.iter().copied().for_each(prefetch);
+
+            let mut end = task_start;
+            while end < task_end {
+                let (first, width) = (end, self.shape.row_ids());
+                let in_place = in_place_rows.and_then(|_| self.rows_in_place(first..ahead_of(first)));
+                end = in_place.map_or(task_end.min(first + tile_rows), |ids| first + ids.len() / width);
+                let rows = first - task_start..end - task_start;
+                let mask = &mut mask[rows.clone()];
+                let tile = if let Some(ids) = in_place {
                     mask.fill(1);
-                    Tile { ids, width: self.shape.row_ids(), starts: &gather.starts_in_source, top_k }
+                    Tile { ids, width, starts: &gather.starts_in_source, top_k }
                 } else {
                     if gathered.is_empty() {
                         gathered = filled_vec(0, tile_rows * gather.width)?;
@@ -60,10 +70,7 @@ impl BatchPlan {
                     }
                     Tile { ids: &gathered, width: gather.width, starts: &gather.starts, top_k }
                 };
-                upcoming.clear();
-                for next in self.transfers(first + tile_rows..first + 2 * tile_rows) {
-                    gather.list_addresses(next.source, next.rows, &mut upcoming);
-                }
+                self.list_cache_lines(&gather, ahead_of(first)..ahead_of(end), &mut upcoming)?;
                 let target =
                     Target { layers, ids: rows.start * top_k..rows.end * top_k, bypass_cache, upcoming: &upcoming };
                 if !spread.write(tile, &mut picked, target)? {
@@ -74,17 +81,25 @@ impl BatchPlan {
         })
     }
 
-    /// The source's own ids for these rows of the output, if one source holds them all, as int16 that cannot change.
+    /// The source's own ids for the first of these rows of the output, and as many more as follow it there. `None`
+    /// if they are too few for a tile, or are not int16 in memory that cannot change.
     fn rows_in_place(&self, output_rows: Range<usize>) -> Option<&[i16]> {
-        let Transfer { source, rows, .. } = self.transfers(output_rows.clone()).next()?;
+        let Transfer { source, rows, destination, .. } = self.transfers(output_rows.clone()).next()?;
         let is_plain = source.id_type == IdType::I16 && matches!(source.encoding, Encoding::Raw);
-        let bytes = source.memory.stable().filter(|_| is_plain && rows.len() == output_rows.len())?;
+        let is_a_tile = destination == output_rows.start && rows.len() >= MIN_TILE_ROWS;
+        let bytes = source.memory.stable().filter(|_| is_plain && is_a_tile)?;
         let (ids, row_ids) = (bytemuck::try_cast_slice(bytes).ok()?, self.shape.row_ids());
         Some(&ids[rows.start * row_ids..rows.end * row_ids])
     }
 
-    /// Reads the output's rows from `first` on, and sets `mask` for those that a source holds. Says
-    /// whether there are any.
+    /// Fills `lines` with the cache lines of the sources that these rows of the output are read from.
+    fn list_cache_lines(&self, gather: &Gather, output_rows: Range<usize>, lines: &mut Vec<usize>) -> Result<()> {
+        lines.clear();
+        self.transfers(output_rows).try_for_each(|next| gather.list_cache_lines(next.source, next.rows, lines))
+    }
+
+    /// Copies the output's rows from `first` on into `tile`, and sets `mask` for those that a source holds. Returns
+    /// false if there are none.
     fn gather_tile(
         &self,
         gather: &Gather,
@@ -105,7 +120,7 @@ impl BatchPlan {
             held += rows.len();
         }
         let Some(real) = mask.iter().position(|&is_real| is_real == 1) else { return Ok(false) };
-        // The other rows get filler later. Until then they copy a row that was read, so that they add no fault.
+        // The other rows get filler later. Until then they copy a row that was read, so that they pass the check.
         if held * width < tile.len() {
             for row in (0..tile.len() / width).filter(|&row| mask.get(row) != Some(&1)) {
                 tile.copy_within(real * width..(real + 1) * width, row * width);
@@ -114,7 +129,7 @@ impl BatchPlan {
         Ok(true)
     }
 
-    /// Goes through a tile that is not clean: each row is real, absent, or an error.
+    /// Looks at each row of a tile that failed the quick check: it is real, missing, or an error.
     fn check_tile<D: Id>(&self, first: usize, tile: Tile<'_>, mask: &mut [u8]) -> Result<()> {
         let mut whole_row = filled_vec(0, self.shape.row_ids())?;
         for Transfer { source, rows, destination, .. } in self.transfers(first..first + mask.len()) {
@@ -144,7 +159,7 @@ impl BatchPlan {
     ) -> Result<()> {
         let experts = self.options.layout.num_experts() as i32;
         if let Some(slot) = cell.iter().position(|&id| !(MISSING.into()..experts).contains(&id.into())) {
-            // The reader words this error, with the id as it was sent.
+            // Reading the id again raises the reader's error, which shows the id as it was sent.
             reader.read(row * self.shape.row_ids() + column * cell.len() + slot, &mut [0_i16])?;
             return Err(invalid(reader, row, column, "an id", "changed while it was read"));
         }
@@ -163,7 +178,7 @@ impl BatchPlan {
     }
 }
 
-/// Cuts each layer of `ids` into parts, and gives the first part of every layer, then the second, and so on.
+/// Cuts each layer of `ids` into parts, and returns the first part of every layer, then the second, and so on.
 fn parts_by_task<D>(ids: &mut [D], layer_ids: usize, part_ids: usize) -> Result<Vec<&mut [D]>> {
     let (layers, tasks) = (ids.len() / layer_ids, layer_ids.div_ceil(part_ids));
     let mut parts: Vec<&mut [D]> = Vec::new();

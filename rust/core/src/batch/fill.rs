@@ -6,7 +6,7 @@ use crate::model::fallible::filled_vec;
 use crate::model::ids::Id;
 use crate::{Filler, Result};
 
-/// How far one sample has been searched for a row to repeat.
+/// The state of the search for a real row to repeat, in one sample.
 #[derive(Clone, Copy, Default)]
 struct Search {
     /// The positions before this one have been looked at.
@@ -16,7 +16,7 @@ struct Search {
 }
 
 impl BatchPlan {
-    /// One pass in row order, so that balanced filler goes on from each sample to the next.
+    /// One pass in row order, so that the cycle of balanced filler continues from one sample to the next.
     pub(super) fn fill_other_rows<D: Id>(&self, ids: &mut [D], mask: &[u8]) -> Result<()> {
         let filler = self.options.filler;
         if filler == Filler::Missing {
@@ -80,8 +80,8 @@ impl BatchPlan {
         Ok(())
     }
 
-    /// Reads the last real row before `position`, or else the first real row, or else zeros. Positions
-    /// only rise, so that `search` lets each row be passed over at most once.
+    /// Reads the last real row before `position`, or else the first real row, or else zeros. Calls for one
+    /// sample come in rising positions, so `search` resumes where it stopped, and looks at each row at most once.
     fn read_row_to_repeat<D: Id>(
         &self,
         sample: &Sample,

@@ -9,6 +9,7 @@ use crate::{IdType, Result, Shape, Source};
 
 /// Reading across a gap of this many ids costs less than starting another read.
 const SMALL_GAP: usize = 32;
+const CACHE_LINE: usize = 64;
 
 /// The parts of a row to read. They are laid end to end, which makes a *gathered row*.
 pub(super) struct Gather {
@@ -66,18 +67,20 @@ impl Gather {
         Ok(())
     }
 
-    /// Adds the addresses that reading these rows will touch, as far as they are known and `out` has room.
-    pub fn list_addresses(&self, source: &Source, rows: Range<usize>, out: &mut Vec<Range<usize>>) {
-        let Some(base) = source.address_of(0).map(<*const u8>::addr) else { return };
+    /// Appends an address in each cache line that reading these rows will touch, if the source has an address.
+    pub fn list_cache_lines(&self, source: &Source, rows: Range<usize>, out: &mut Vec<usize>) -> Result<()> {
+        let Some(base) = source.address_of(0).map(<*const u8>::addr) else { return Ok(()) };
         let (row_ids, width) = (source.shape.row_ids(), source.id_type.width());
-        for row in rows.take((out.capacity() - out.len()) / self.spans.len()) {
+        // A span that is not aligned touches up to two more lines than it fills.
+        out.try_reserve(rows.len() * (self.width * width / CACHE_LINE + 2 * self.spans.len()))?;
+        for row in rows {
             let address = |id: usize| base + (row * row_ids + id) * width;
-            out.extend(self.spans.iter().map(|span| address(span.start)..address(span.end)));
+            for span in &self.spans {
+                let lines = address(span.start) / CACHE_LINE..address(span.end).div_ceil(CACHE_LINE);
+                out.extend(lines.map(|line| line * CACHE_LINE));
+            }
         }
-    }
-
-    pub fn spans(&self) -> usize {
-        self.spans.len()
+        Ok(())
     }
 
     fn read_as_sent<S: Id>(&self, source: &Source, first_row: usize, out: &mut [S]) -> Result<()> {

@@ -35,14 +35,14 @@ impl Run {
     }
 }
 
-/// Where the padding of a line goes.
+/// Which side of a sample `stack` pads.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
     Left,
     Right,
 }
 
-/// How many rows samples have when they are laid end to end: `at_least`, rounded up to `multiple`.
+/// The size of a packed batch: `at_least` rows, or else the samples' total, rounded up to `multiple`.
 #[derive(Clone, Copy)]
 pub struct Total {
     pub at_least: Option<usize>,
@@ -68,7 +68,7 @@ impl Geometry {
         Ok(geometry)
     }
 
-    /// One line for each sample, as wide as `width` or else as the longest sample.
+    /// Each sample padded to `width`, or else to the length of the longest.
     pub fn stacked(lengths: Vec<usize>, width: Option<usize>, side: Side) -> Result<Self> {
         let width = width.unwrap_or_else(|| lengths.iter().copied().max().unwrap_or(0));
         check_ends(lengths.iter().copied(), "pad_to", width)?;
@@ -81,10 +81,10 @@ impl Geometry {
         Ok(geometry)
     }
 
-    /// One line of `mask` for each sample, whose tokens go to the cells that are not zero.
+    /// `mask` is `[samples, width]`. Each sample's tokens go to the positions where its row of the mask is not zero.
     pub fn masked(lengths: Vec<usize>, mask: &[u8], width: usize) -> Result<Self> {
         if lengths.len().checked_mul(width) != Some(mask.len()) {
-            fail!(Alignment { field: "attention_mask" }, "attention_mask: expected one line for each sample");
+            fail!(Alignment { field: "attention_mask" }, "attention_mask: expected one row for each sample");
         }
         let mut geometry = Self::empty(lengths);
         for sample in 0..geometry.lengths.len() {
@@ -97,14 +97,14 @@ impl Geometry {
             if position != tokens {
                 fail!(
                     Alignment { field: "attention_mask", expected: tokens, got: position },
-                    "attention_mask: expected {tokens} true cells for the tokens of sample {sample}, got {position}"
+                    "attention_mask: expected {tokens} ones for the tokens of sample {sample}, got {position}"
                 );
             }
         }
         Ok(geometry)
     }
 
-    /// The tokens of each sample.
+    /// The number of tokens of each sample.
     pub fn lengths(&self) -> &[usize] {
         &self.lengths
     }
@@ -152,7 +152,7 @@ impl Geometry {
     }
 }
 
-/// Where each padded sample begins and the last one ends, and the total that follows from that.
+/// Returns the offsets of the padded samples, followed by the end of the last one, and the batch's total rows.
 pub(super) fn packed_offsets(lengths: &[usize], align: usize, total: Total) -> Result<(Vec<usize>, usize)> {
     for (name, value) in [("align", align), ("pad_to_multiple", total.multiple)] {
         if value == 0 {

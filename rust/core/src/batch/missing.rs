@@ -1,4 +1,4 @@
-//! Finds the rows that no router wrote, without reading the others in full.
+//! Finds missing rows. Rows that are known to be routed are skipped, and of the others only one cell is read.
 
 use std::ops::Range;
 
@@ -97,7 +97,7 @@ impl BatchPlan {
         Ok(())
     }
 
-    /// Reads every column of one row, and says whether the row is real.
+    /// Reads every column of one row, and returns whether the row is real.
     pub(super) fn read_whole_row(&self, source: &Source, row: usize, out: &mut [i16]) -> Result<bool> {
         BlockReader::new(source, Some(&self.lenient))?.read(row * out.len(), out)?;
         Ok(!self.columns.is_absent(out))

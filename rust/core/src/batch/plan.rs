@@ -1,4 +1,4 @@
-//! A geometry joined with its samples. Every count is checked before anything is written.
+//! Combines a geometry with the samples' routing. Every count is checked before anything is written.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -48,11 +48,11 @@ pub struct BatchPlan {
     pub(super) columns: Columns,
     /// The column of the sources for each layer of the output.
     pub(super) kept: Vec<usize>,
-    /// For reading layers that are not kept, whose ids are not checked.
+    /// The layout without its limit on ids, for reading whole rows. Layers that are not kept are not checked.
     pub(super) lenient: Layout,
 }
 
-/// The rows of a source that a run needs.
+/// Consecutive `rows` of a source, and the row of the output that the first one goes to.
 pub(super) struct Transfer<'a> {
     pub sample: &'a Sample,
     pub source: &'a Source,
@@ -87,7 +87,7 @@ impl BatchPlan {
             // Every layer of a shard goes to a router, so a hash layer that was asked for is checked like the others.
             kept.iter().for_each(|&column| columns.is_moe[column] = true);
         }
-        // This shows that the size of the output does not overflow.
+        // Fails if the size of the output would overflow.
         Shape::new(0, 1, shape.top_k())?.with_rows(geometry.rows().saturating_mul(kept.len()))?;
         Ok(Self { lenient: layout.with_any_expert(), geometry, samples, options, shape, columns, kept })
     }
@@ -122,7 +122,7 @@ impl BatchPlan {
         Ok(())
     }
 
-    /// Writes every id to `out`. Gives `[2, rows]` flags: which rows are real, and which are missing.
+    /// Writes every id to `out`. Returns `[2, rows]` flags: which rows are real, and which are missing.
     pub fn write(&self, out: &mut [u8]) -> Result<Storage> {
         let mut flags = self.geometry.allocate(2)?;
         flags.bytes_mut().fill(0);
@@ -137,7 +137,7 @@ impl BatchPlan {
             }
         }?;
         self.mark_missing(mask, missing);
-        // A shard's flags say nothing of the other ranks' rows.
+        // A shard's flags only cover this rank's rows, so the others have to be searched in any case.
         let has_missing = memchr::memchr(1, missing).is_some();
         if !self.options.fill_missing && (self.options.order == Order::ByLayer || has_missing) {
             self.refuse_missing_rows(has_missing)?;
@@ -159,12 +159,12 @@ impl BatchPlan {
         self.fill_other_rows(ids, mask)
     }
 
-    /// The ids of the output for one token.
+    /// How many ids the output has for each token.
     pub(super) fn row_ids(&self) -> usize {
         self.kept.len() * self.shape.top_k()
     }
 
-    /// What the sources hold for `rows` of the output, in order.
+    /// The copies that fill `rows` of the output, in order. Padding and rows that no source holds are left out.
     pub(super) fn transfers(&self, rows: Range<usize>) -> impl Iterator<Item = Transfer<'_>> {
         self.geometry.runs_within(rows).filter(|run| !run.is_padding).flat_map(|run: Run| {
             let sample = &self.samples[run.sample];

@@ -38,7 +38,7 @@ impl Rank {
         Ok(self.index * share..(self.index + 1) * share)
     }
 
-    /// Of twice as many chunks as ranks, the one that is `index` from the front and from the back.
+    /// Cuts `rows` into twice as many chunks as ranks. Rank `i` gets chunk `i` from the front and from the back.
     fn zigzag(self, rows: usize, what: &str) -> Result<[Range<usize>; 2]> {
         if self.size == 1 {
             return Ok([0..rows, rows..rows]);
@@ -95,7 +95,7 @@ impl Sharding {
     }
 
     /// The same for samples that the trainer has placed: sample i and its padding lie from `offsets[i]` to
-    /// `offsets[i + 1]`. Any further offsets bound padding.
+    /// `offsets[i + 1]`. Any further offsets mark sequences of padding.
     pub fn placed(self, lengths: Vec<usize>, offsets: &[usize]) -> Result<Geometry> {
         let (samples, segments) = (lengths.len(), offsets.len().saturating_sub(1));
         if offsets.first() != Some(&0) || !offsets.is_sorted() {
@@ -179,7 +179,7 @@ fn rows_of(pieces: &[Piece]) -> usize {
     pieces.iter().map(|(_, positions)| positions.len()).sum()
 }
 
-/// What lies in `rows` when the pieces are laid end to end.
+/// Lays the pieces end to end, and keeps only `rows` of them.
 fn cut(pieces: &[Piece], rows: Range<usize>) -> Result<Vec<Piece>> {
     let (mut kept, mut offset) = (Vec::new(), 0);
     for (sample, positions) in pieces {

@@ -9,8 +9,8 @@ use crate::{Layout, Result, Shape};
 /// Which columns of a row hold routing. What a dense or hash layer's column holds is not replayed.
 pub(crate) struct Columns {
     pub is_moe: Vec<bool>,
-    /// Where three ids of MoE layers lie in a row, far apart.
-    pub landmarks: [usize; 3],
+    /// The offsets in a row of three ids of MoE layers, far apart. They are looked at first, to decide most rows early.
+    pub probes: [usize; 3],
     top_k: usize,
 }
 
@@ -26,8 +26,8 @@ impl Columns {
         }
         let first_moe = is_moe.iter().take_while(|&&is_moe| !is_moe).count();
         let (last_moe, top_k) = (is_moe.iter().rposition(|&is_moe| is_moe).unwrap_or(0), shape.top_k());
-        let landmarks = [first_moe * top_k, (first_moe + 1) * top_k - 1, (last_moe + 1) * top_k - 1];
-        Ok(Self { is_moe, landmarks, top_k })
+        let probes = [first_moe * top_k, (first_moe + 1) * top_k - 1, (last_moe + 1) * top_k - 1];
+        Ok(Self { is_moe, probes, top_k })
     }
 
     /// Each MoE column of `row`, with its ids.
@@ -43,8 +43,8 @@ impl Columns {
     /// Whether no router wrote to the row: every MoE layer is blank.
     #[inline]
     pub fn is_absent(&self, row: &[i16]) -> bool {
-        // Three ids settle it for nearly every real row.
-        self.landmarks.iter().fold(0, |highest, &index| row[index].max(highest)) == 0
+        // Nearly every real row has an id above zero among these three.
+        self.probes.iter().fold(0, |highest, &index| row[index].max(highest)) == 0
             && self.cells(row).all(|(_, cell)| self.is_blank(cell))
     }
 

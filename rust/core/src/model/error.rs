@@ -1,4 +1,4 @@
-//! The one error type. It states facts, and leaves it to each front end to word any advice.
+//! The one error type. It holds facts and a code for a remedy, which Python and the command turn into advice.
 //! Messages never include a payload.
 
 use std::borrow::Cow;
@@ -87,7 +87,7 @@ macro_rules! fail {
 }
 
 impl Error {
-    /// Making this one allocates nothing.
+    /// A constant, so that reporting it needs no memory.
     pub const OUT_OF_MEMORY: Self =
         Self { kind: ErrorKind::OutOfMemory, message: Cow::Borrowed("out of memory"), facts: None };
 
@@ -152,7 +152,7 @@ impl From<TryReserveError> for Error {
     }
 }
 
-/// Quotes a name that came from the input, cut so that it cannot carry a payload into a message.
+/// Quotes a name that came from the input, shortened so that a message never contains a whole payload.
 pub(crate) fn quoted(name: &[u8]) -> String {
     const LONGEST: usize = 16;
     let ellipsis = if name.len() > LONGEST { "..." } else { "" };

@@ -1,4 +1,4 @@
-//! Vectors that report a failed allocation, where the standard ones would abort the process.
+//! For vectors whose size comes from the input: these report a failed allocation, where `Vec` would abort.
 
 use crate::Result;
 

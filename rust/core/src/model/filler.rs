@@ -48,7 +48,7 @@ impl Filler {
         Ok(())
     }
 
-    /// Writes a filler row, given how many came before it and the real row to repeat.
+    /// Writes a filler row that comes after `earlier` other filler rows. `real` is the row that `Repeat` copies.
     pub(crate) fn write<D: Id>(self, row: &mut [D], earlier: usize, real: Option<&[D]>) {
         match (self, real) {
             (Self::Repeat, Some(real)) => row.copy_from_slice(real),

@@ -61,8 +61,8 @@ impl Layout {
         Ok(Self { top_k, num_experts, kinds: kinds.into(), moe_layers, expert_layers })
     }
 
-    /// The same layers with the most experts there can be. A reader with this layout knows which layers are
-    /// dense, but lets an id out of the model's range through.
+    /// The same layers, with the highest possible number of experts. A reader with this layout knows which layers
+    /// are dense, but accepts ids beyond the model's range.
     pub(crate) fn with_any_expert(&self) -> Self {
         Self { num_experts: MAX_EXPERTS, ..self.clone() }
     }
@@ -130,7 +130,7 @@ impl Layout {
         shape: Shape,
         mut read_row: impl FnMut(usize, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        /// Right ids are refused once in two to the power of this.
+        /// The chance of refusing ids that were not wrapped is 2 to the power of minus this.
         const CERTAINTY_BITS: f64 = 64.0;
         /// Wrapped ids spread over the whole byte. Ids that all stay below this are a smaller model's.
         const HIGH_ID: u8 = 192;

@@ -1,4 +1,4 @@
-//! The plain values that everything else speaks in.
+//! The basic types that every other module uses.
 
 pub mod columns;
 pub mod error;

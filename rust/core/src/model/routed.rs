@@ -77,3 +77,20 @@ impl RoutedRows {
         if is_a_row { (self.addresses.end - address) / format.row_bytes() } else { 0 }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_record_holds_only_for_its_own_rows_in_its_own_format() {
+        let format = |layers, top_k| RowFormat::new(Shape::new(0, layers, top_k).unwrap(), IdType::I16);
+        let ids: [[i16; 4]; 5] = [[0, 0, 0, 1], [1, 2, -1, 0], [1, 2, 3, 4], [1, 2, 0, 0], [1, 2, 3, 4]];
+        let bytes: &[u8] = bytemuck::cast_slice(&ids);
+        let (routed, start) = (RoutedRows::find(bytes, format(2, 2)), bytes.as_ptr().addr());
+        assert_eq!([0, 8, 16, 24, 32].map(|offset| routed.rows_from(start + offset, format(2, 2))), [3, 2, 1, 0, 0]);
+        assert_eq!(routed.rows_from(start + 4, format(2, 2)), 0);
+        assert_eq!(routed.rows_from(start, format(1, 2)), 0);
+        assert_eq!(format(4, 1).count_routed(bytes), 5);
+    }
+}

@@ -14,7 +14,8 @@ pub struct Shape {
 /// Leaves room to count the bytes or base64 characters of the widest id type without overflow.
 const MAX_IDS: usize = usize::MAX / 32;
 
-const MAX_UNBACKED_IDS: usize = 1 << 20;
+/// The most ids in a row of a shape without rows.
+const MAX_EMPTY_ROW_IDS: usize = 1 << 20;
 
 impl Shape {
     pub fn new(rows: usize, layers: usize, top_k: usize) -> Result<Self> {
@@ -40,13 +41,13 @@ impl Shape {
         Self::new(rows, self.layers, self.top_k).map_err(|error| crate::error!(Limit, "{error}"))
     }
 
-    /// Refuses huge rows that no data backs. With no rows any shape fits an empty text, so a few bytes of input
+    /// Refuses a huge row size if there are no rows. An empty text matches any such shape, so a few bytes of input
     /// could otherwise ask for gigabytes of filler or of counters.
     pub fn check_row_size(self) -> Result<()> {
-        if self.rows == 0 && self.row_ids() > MAX_UNBACKED_IDS {
+        if self.rows == 0 && self.row_ids() > MAX_EMPTY_ROW_IDS {
             fail!(
-                Limit { field: "shape", expected: MAX_UNBACKED_IDS, got: self.row_ids() },
-                "shape {self} has no rows, so layers times top_k may be at most {MAX_UNBACKED_IDS}"
+                Limit { field: "shape", expected: MAX_EMPTY_ROW_IDS, got: self.row_ids() },
+                "shape {self} has no rows, so layers times top_k may be at most {MAX_EMPTY_ROW_IDS}"
             );
         }
         Ok(())

@@ -11,7 +11,7 @@ pub fn is_supported() -> bool {
     is_x86_feature_detected!("avx2")
 }
 
-/// Each table is repeated, because the two halves of a vector shuffle apart.
+/// Each table is repeated, because AVX2 shuffles each 128-bit half of a vector separately.
 struct Tables {
     /// By low nibble: a bit for each high nibble that makes a base64 character with it.
     allowed: [u8; 32],
@@ -155,7 +155,7 @@ fn decode_widened(left: &[[u8; 16]], right: &[[u8; 16]], faults: &mut __m256i) -
     ]
 }
 
-/// Gives the first half of some lines of text to the vectors' left halves, and the second to the right.
+/// Splits some text in two: one part for the vectors' left halves, and one for the right. Also prefetches.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn halves(text: &[[u8; 64]]) -> (&[[u8; 16]], &[[u8; 16]]) {
@@ -268,7 +268,7 @@ fn store(slot: &mut __m256i, value: __m256i, bypass_cache: bool) {
     }
 }
 
-/// Whether no character was at fault and no id in excess of the highest.
+/// Runs the store fence, and returns whether all characters were base64 and all ids in range.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn finish(faults: __m256i, excess: __m256i, bypass_cache: bool) -> bool {

@@ -1,4 +1,4 @@
-//! What the AVX2 and AVX-512 decoding kernels share.
+//! Constants and types that the kernels share.
 
 /// How many bytes ahead of the decoder its text is prefetched.
 pub const PREFETCH_DISTANCE: usize = 4096;

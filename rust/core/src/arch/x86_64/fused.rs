@@ -1,7 +1,7 @@
 //! Base64 to checked ids in one vector pass: decode, widen or narrow, range-check and store.
 //!
-//! This is only a shortcut. It never explains a fault: it says that it is unsure, and the caller
-//! reads the same range again with the base64 crate.
+//! This is only a fast path. If anything is wrong it returns false, and the caller reads the same range again with
+//! the base64 crate, which finds the exact error. A *step* is [`STEP_IDS`] ids, a whole number of vectors.
 
 use super::common::Line;
 use super::{avx2, avx512};
@@ -57,8 +57,8 @@ impl Kernel {
     /// Decodes whole steps. True if `text` is plain base64 of ids up to `highest`, all now in `out`. They
     /// may be -1 if both types are signed.
     ///
-    /// `bypass_cache` spares reading the output's memory before overwriting it. That pays only if the
-    /// output is too large to stay in cache anyway.
+    /// `bypass_cache` uses non-temporal stores, which do not read the output's memory before overwriting it. They
+    /// are only faster if the output is too large to stay in cache anyway.
     pub fn decode(self, text: &[u8], out: &mut [u8], highest: i16, bypass_cache: bool) -> bool {
         let steps = text.len() / (STEP_CHARS * self.wire.width());
         if (text.len(), out.len()) != (steps * STEP_CHARS * self.wire.width(), steps * STEP_IDS * self.stored.width()) {

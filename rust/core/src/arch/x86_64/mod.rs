@@ -9,4 +9,4 @@ mod widen;
 
 pub use fused::Kernel;
 pub use top8::Top8;
-pub use widen::{widen_layers_past_cache, widen_past_cache};
+pub use widen::{prefetch, widen_layers_past_cache, widen_past_cache};

@@ -4,14 +4,14 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::widen::{prefetch_share, stream_cell};
+use super::widen::{prefetch, share_of, stream_cell};
 use crate::arch::loops::cells_are_valid;
 use crate::arch::tile::{Target, Tile};
 use crate::model::ids::Id;
 
 type Cell = [i16; 8];
 
-/// Having one shows that the processor has AVX2.
+/// It can only be made on a processor that has AVX2.
 #[derive(Clone, Copy)]
 pub struct Top8(());
 
@@ -48,7 +48,7 @@ fn repeats(cells: __m256i) -> __m256i {
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn verdict(highest: __m256i, repeated: __m256i, num_experts: u16) -> bool {
+fn is_valid(highest: __m256i, repeated: __m256i, num_experts: u16) -> bool {
     // As unsigned, -1 is above every expert.
     let highest = cast::<_, [u16; 16]>(highest).into_iter().fold(0, u16::max);
     highest < num_experts && _mm256_testz_si256(repeated, repeated) == 1
@@ -64,7 +64,7 @@ fn cells_are_valid_avx2(ids: &[i16], followers: &[u16], num_experts: u16) -> boo
         let is_moe = _mm256_shuffle_epi8(cast(followers), _mm256_setzero_si256());
         repeated = _mm256_or_si256(repeated, _mm256_and_si256(repeats(cast(pair)), is_moe));
     }
-    verdict(highest, repeated, num_experts)
+    is_valid(highest, repeated, num_experts)
         && (last.is_empty() || cells_are_valid(last, &followers[ids.len() - last.len()..], 8, num_experts))
 }
 
@@ -75,9 +75,8 @@ fn spread_avx2<D: Id>(tile: Tile<'_>, target: Target<'_, '_, D>, num_experts: u1
     // Every start and width is a whole number of cells.
     let (cells, width, count) = (tile.ids.as_chunks::<8>().0, tile.width / 8, layers.len());
     for (index, (layer, start)) in layers.iter_mut().zip(tile.starts).enumerate() {
-        prefetch_share(upcoming, index, count);
         let out = layer[ids.clone()].as_chunks_mut::<8>().0;
-        let column = Column { tile: cells, width, index: start / 8 };
+        let column = Column { tile: cells, width, index: start / 8, upcoming: share_of(upcoming, index, count) };
         if bypass_cache && size_of::<D>() > 1 && out.as_ptr().addr().is_multiple_of(16) {
             // SAFETY: `D` is wide enough, and the first cell is aligned, which the others keep. The fence
             // below comes before any other access.
@@ -87,7 +86,7 @@ fn spread_avx2<D: Id>(tile: Tile<'_>, target: Target<'_, '_, D>, num_experts: u1
         }
     }
     _mm_sfence();
-    verdict(seen.highest, seen.repeated, num_experts)
+    is_valid(seen.highest, seen.repeated, num_experts)
 }
 
 /// The cell at `index` in each row of a tile whose rows have `width` cells.
@@ -96,9 +95,11 @@ struct Column<'a> {
     tile: &'a [Cell],
     width: usize,
     index: usize,
+    /// What to prefetch while it is copied.
+    upcoming: &'a [usize],
 }
 
-/// What the cells so far have shown, lane by lane.
+/// For each lane, the highest id so far, and whether a cell has repeated an id.
 #[derive(Clone, Copy)]
 struct Seen {
     highest: __m256i,
@@ -108,7 +109,7 @@ struct Seen {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn copy_column<D>(column: Column<'_>, out: &mut [[D; 8]], seen: &mut Seen, store: impl Fn(__m128i, &mut [D; 8])) {
-    let (Column { tile, width, index }, Seen { mut highest, mut repeated }) = (column, *seen);
+    let (Column { tile, width, index, upcoming }, Seen { mut highest, mut repeated }) = (column, *seen);
     assert!(index < width && out.len() <= tile.len() / width, "the tile has a row for each cell of the output");
     // SAFETY: it is only called for rows of `out`, whose cells the assertion shows to be within `tile`.
     let load = |row: usize| unsafe { _mm_loadu_si128(tile.as_ptr().add(row * width + index).cast()) };
@@ -116,27 +117,30 @@ fn copy_column<D>(column: Column<'_>, out: &mut [[D; 8]], seen: &mut Seen, store
         let both = _mm256_set_m128i(second, first);
         (highest, repeated) = (_mm256_max_epu16(highest, both), _mm256_or_si256(repeated, repeats(both)));
     };
-    let (pairs, odd) = out.as_chunks_mut::<2>();
-    for (pair, [first_out, second_out]) in pairs.iter_mut().enumerate() {
-        let (first, second) = (load(2 * pair), load(2 * pair + 1));
-        test(first, second);
-        store(first, first_out);
-        store(second, second_out);
+    let (mut upcoming, (fours, rest)) = (upcoming.iter().copied(), out.as_chunks_mut::<4>());
+    for (four, out) in fours.iter_mut().enumerate() {
+        // Four cells fill a cache line, so at this rate the next tile arrives just as this one ends.
+        upcoming.next().inspect(|&address| prefetch(address));
+        let cells = [load(4 * four), load(4 * four + 1), load(4 * four + 2), load(4 * four + 3)];
+        test(cells[0], cells[1]);
+        test(cells[2], cells[3]);
+        cells.into_iter().zip(out).for_each(|(cell, out)| store(cell, out));
     }
-    if let [out] = odd {
-        let last = load(2 * pairs.len());
-        test(last, last);
-        store(last, out);
+    upcoming.for_each(prefetch);
+    for (row, out) in (4 * fours.len()..).zip(rest) {
+        let cell = load(row);
+        test(cell, cell);
+        store(cell, out);
     }
     *seen = Seen { highest, repeated };
 }
 
-/// As [`stream_cell`], and with the same demands. To int32 it takes fewer steps by widening with zeros, which
-/// is right for every id that passes the test.
+/// As [`stream_cell`], and with the same safety conditions. To int32 it widens with zeros, which takes fewer steps.
+/// That is wrong only for a negative id, which fails the check anyway.
 #[inline]
 #[target_feature(enable = "avx2")]
 unsafe fn stream_wide<D: Id>(cell: __m128i, out: &mut [D; 8]) {
-    // SAFETY: eight ids of four bytes fill two registers, and the caller vouches for the rest.
+    // SAFETY: eight ids of four bytes fill two registers, and the caller guarantees the rest.
     unsafe {
         if size_of::<D>() != 4 {
             return stream_cell(cast(cell), out);

@@ -38,7 +38,7 @@ fn decode(kernel: Kernel, text: &[u8], highest: i16, bypass_cache: bool) -> Opti
 }
 
 /// A kernel that always gave up would still decode correctly, only slowly.
-fn vouches_for_what_the_base64_crate_wrote(kernel: Kernel) {
+fn accepts_what_the_base64_crate_wrote(kernel: Kernel) {
     let ids = ids(if [kernel.wire, kernel.stored].contains(&IdType::U8) { 251 } else { 32_003 });
     let (text, highest) = (encode(&ids, kernel), *ids.iter().max().unwrap() as i16);
     for bypass_cache in [false, true] {
@@ -47,7 +47,7 @@ fn vouches_for_what_the_base64_crate_wrote(kernel: Kernel) {
     }
 }
 
-fn judges_every_byte_at_every_offset(kernel: Kernel) {
+fn checks_every_byte_at_every_offset(kernel: Kernel) {
     for offset in 0..STEP_CHARS {
         let mut text = encode(&ids(251), kernel);
         for byte in 0..=u8::MAX {
@@ -59,7 +59,7 @@ fn judges_every_byte_at_every_offset(kernel: Kernel) {
     }
 }
 
-fn judges_an_extreme_id_at_every_index(kernel: Kernel) {
+fn checks_an_extreme_id_at_every_index(kernel: Kernel) {
     let beyond_16_bits: &[i32] = if kernel.wire == IdType::I32 { &[65_535, 65_536, i32::MIN] } else { &[] };
     for index in 0..IDS {
         for &extreme in [-1, -2, 256, 300, 32_767, 32_768].iter().chain(beyond_16_bits) {
@@ -74,11 +74,11 @@ fn judges_an_extreme_id_at_every_index(kernel: Kernel) {
 
 fn check_all(family: Family) {
     for kernel in kernels(family) {
-        vouches_for_what_the_base64_crate_wrote(kernel);
+        accepts_what_the_base64_crate_wrote(kernel);
         if kernel.wire == IdType::U8 {
-            judges_every_byte_at_every_offset(kernel);
+            checks_every_byte_at_every_offset(kernel);
         } else {
-            judges_an_extreme_id_at_every_index(kernel);
+            checks_an_extreme_id_at_every_index(kernel);
         }
     }
 }
@@ -98,7 +98,7 @@ fn avx512_kernels() {
 /// Alone, since the general kernel would otherwise hide that this one gives up.
 #[test]
 #[cfg_attr(not(target_feature = "avx2"), ignore = "needs AVX2")]
-fn the_kernel_for_small_ids_judges_every_byte_at_every_offset() {
+fn the_kernel_for_small_ids_checks_every_byte_at_every_offset() {
     for &stored in IdType::STORED {
         let general = Kernel { for_small_ids: None, ..Kernel::avx2(IdType::I32, stored).unwrap() };
         let decode_steps = Kernel::avx2(IdType::I32, stored).unwrap().for_small_ids.unwrap();
