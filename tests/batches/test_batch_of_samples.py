@@ -3,11 +3,13 @@
 import dataclasses
 import pickle
 from functools import partial
+from typing import get_type_hints
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.typing import NDArray
 
 import routed_experts as rx
 from routed_experts import MoeLayout, RoutedExperts, Sample, Sharding
@@ -269,5 +271,17 @@ def test_each_tokens_values_lie_as_its_id_does(lines, random):
         assert np.array_equal(batch.position, batch.token_ids)
         assert np.array_equal(batch.sample >= 0, is_token)
         assert batch.sample[is_token].tolist() == [index for index, line in enumerate(lines) for _ in line]
-    partly = rx.pack([*samples, Sample([1], rows(1), generated=[1])], layout=SMALL)
-    assert (partly.generated[-1], partly.logprobs) == (True, None)
+
+
+@pytest.mark.parametrize("build", [rx.pack, rx.stack])
+def test_unknown_logprobs_are_nan_unless_none_is_known(build):
+    known = Sample([1, 2, 3], rows(2), generated=[0, 1, 1], logprobs=[0, -0.5, -2])
+    unknown, without_mask = Sample([4, 5, 6], rows(2), generated=[0, 1, 0]), Sample([7, 8, 9], rows(2))
+    logprobs = build([known, unknown, without_mask], layout=SMALL).logprobs
+    np.testing.assert_array_equal(logprobs.ravel(), [0, -0.5, -2, 0, np.nan, 0, np.nan, np.nan, np.nan])
+    assert build([unknown, without_mask], layout=SMALL).logprobs is None
+    assert build([known, rows(2)], [3, 3], layout=SMALL).logprobs is None
+
+
+def test_type_hints_resolve():
+    assert get_type_hints(rx.Batch)["missing"] == get_type_hints(rx.Shard)["missing"] == NDArray[np.bool_]

@@ -1,7 +1,5 @@
 """Samples as one training batch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -13,8 +11,9 @@ from .._values.arrays import bool_array
 from .._values.errors import AlignmentError, RoutingError
 from .._values.layout import MoeLayout
 from .._values.options import OnMissing, Pad
+from .._values.sample import generated_tails, logprob_tails
 from .batch import Batch
-from .plan import Inputs, Plan, Samples, check_writable
+from .plan import BatchWriter, Inputs, Samples, check_writable
 
 
 def pack(
@@ -33,8 +32,8 @@ def pack(
 ) -> Batch:
     """Lay samples end to end, as `[tokens, layers, top_k]`.
 
-    Each sample's last token gets filler unless it has a real row, and so does padding. At any other token, a row of -1
-    is missing, and so is a row of zeros when `top_k` is above 1.
+    Padding gets filler: made-up ids. So does each sample's last token, for which servers send no row. Any other token
+    needs a real row. A row of -1 counts as missing, and so does a row of zeros when `top_k` is above 1.
 
     Args:
         samples: `Sample`s, or routing in any form that `decode` takes.
@@ -48,7 +47,7 @@ def pack(
         on_missing: With "fill", a sample's routing may be None, start late, end early or have missing rows. The
             router must then choose for itself wherever `mask` is false.
         dtype: "int32", "int64", "int16" or "uint8".
-        layers: The model's layers to keep, in this order, and none dense. By default, all that the samples hold.
+        layers: The model's layers to keep, in this order. Listing a dense layer is an error. By default, all.
         out: A C-contiguous array of exactly the result's shape and dtype, to write into.
 
     Returns:
@@ -68,8 +67,8 @@ def pack(
     """
     inputs = Inputs(samples, lengths, layout)
     geometry = _core.Geometry.packed(inputs.lengths, align, pad_to, pad_to_multiple)
-    plan = Plan(inputs, geometry, layers=layers, pad=pad, on_missing=on_missing, dtype=dtype)
-    return _write(plan, (plan.rows,), out, inputs.lengths, np.array(geometry.offsets(align), np.int64))
+    writer = BatchWriter(inputs, geometry, layers=layers, pad=pad, on_missing=on_missing, dtype=dtype)
+    return _write(writer, (writer.rows,), out, np.array(geometry.offsets(align), np.int64))
 
 
 def stack(
@@ -86,27 +85,27 @@ def stack(
     layers: Iterable[int] | None = None,
     out: NDArray[Any] | None = None,
 ) -> Batch:
-    """Give each sample a line of its own, as `[samples, tokens, layers, top_k]`.
+    """Pad samples to one length and stack them, as `[samples, tokens, layers, top_k]`.
 
     Args:
         samples: `Sample`s, or routing in any form that `decode` takes.
         lengths: The number of tokens of each sample. `Sample`s know theirs, and `attention_mask` shows them too.
         layout: The model's layout.
-        pad_to: The width of a line. By default, the longest sample's.
+        pad_to: The length to pad each sample to. By default, the longest sample's.
         side: Where the padding goes.
-        attention_mask: `[samples, tokens]` of true and false, or 1 and 0, as an array or a tensor. Sample i goes to the
-            true cells of line i, in order. It takes the place of `pad_to` and `side`, and can describe any padding.
+        attention_mask: `[samples, tokens]` of 1 and 0, as an array or a tensor. In each row of the batch, the tokens go
+            to the positions where it is 1. It replaces `pad_to` and `side`, and can describe any padding.
         pad: The filler for rows that are not real, as in `pack`.
         on_missing: With "fill", a sample's routing may be None, start late, end early or have missing rows.
         dtype: "int32", "int64", "int16" or "uint8".
-        layers: The model's layers to keep, in this order, and none dense. By default, all that the samples hold.
+        layers: The model's layers to keep, in this order. Listing a dense layer is an error. By default, all.
         out: A C-contiguous array of exactly the result's shape and dtype, to write into.
 
     Returns:
         A `Batch` without `offsets`.
 
     Raises:
-        AlignmentError: A sample does not match its length, the layout or its line of `attention_mask`, or does not fit.
+        AlignmentError: A sample does not match its length, the layout or its row of `attention_mask`, or does not fit.
         MissingRoutingError: A sample has no routing, or a missing row.
         InvalidRoutingError: An id is out of range or does not fit `dtype`, or only part of a row is -1.
         RoutingError: An option is invalid, or `out` shares memory with a sample.
@@ -124,52 +123,44 @@ def stack(
         width = max(inputs.lengths, default=0) if pad_to is None else pad_to
     else:
         samples = list(samples)
-        cells = _read_attention_mask(attention_mask, len(samples), pad_to, side)
-        inputs, width = Inputs(samples, cells.sum(axis=1) if lengths is None else lengths, layout), cells.shape[1]
-        geometry = _core.Geometry.masked(inputs.lengths, cells.tobytes(), width)
-    plan = Plan(inputs, geometry, layers=layers, pad=pad, on_missing=on_missing, dtype=dtype)
-    return _write(plan, (len(inputs.lengths), width), out, inputs.lengths, None)
+        mask = _read_attention_mask(attention_mask, len(samples), pad_to, side)
+        inputs, width = Inputs(samples, mask.sum(axis=1) if lengths is None else lengths, layout), mask.shape[1]
+        geometry = _core.Geometry.masked(inputs.lengths, mask.tobytes(), width)
+    writer = BatchWriter(inputs, geometry, layers=layers, pad=pad, on_missing=on_missing, dtype=dtype)
+    return _write(writer, (len(inputs.lengths), width), out, None)
 
 
 def _read_attention_mask(attention_mask: ArrayLike, samples: int, pad_to: int | None, side: str) -> NDArray[np.bool_]:
-    cells = bool_array(attention_mask, "attention_mask")
-    if cells.ndim != 2 or len(cells) != samples:
+    mask = bool_array(attention_mask, "attention_mask")
+    if mask.ndim != 2 or len(mask) != samples:
         raise AlignmentError(
-            f"attention_mask: expected one line for each of the {samples} samples, got shape {cells.shape}",
+            f"attention_mask: expected one row for each of the {samples} samples, got shape {mask.shape}",
             field="attention_mask",
             expected=samples,
-            got=len(cells) if cells.ndim == 2 else cells.shape,
+            got=len(mask) if mask.ndim == 2 else mask.shape,
         )
-    if side != "right" or pad_to not in (None, cells.shape[1]):
+    if side != "right" or pad_to not in (None, mask.shape[1]):
         problem = "attention_mask already says where the padding is, so leave out side and pad_to"
         raise RoutingError(problem, field="attention_mask")
-    return cells
+    return mask
 
 
 def _write(
-    plan: Plan, rows: tuple[int, ...], out: NDArray[Any] | None, lengths: list[int], offsets: NDArray[np.int64] | None
+    writer: BatchWriter, shape: tuple[int, ...], out: NDArray[Any] | None, offsets: NDArray[np.int64] | None
 ) -> Batch:
-    shape = (*rows, plan.layers, plan.top_k)
+    ids_shape, samples = (*shape, writer.layers, writer.top_k), writer.inputs.samples
     if out is None:
-        out = plan.allocate(shape)
+        out = writer.allocate_ids(ids_shape)
     elif not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a numpy array, got {type(out).__name__}")
-    elif out.shape != shape or out.dtype != plan.dtype:
-        problem = f"out must have shape {shape} and dtype {plan.dtype}, got {out.shape} and {out.dtype}"
-        raise RoutingError(problem, field="out", expected=shape, got=out.shape)
+    elif out.shape != ids_shape or out.dtype != writer.dtype:
+        problem = f"out must have shape {ids_shape} and dtype {writer.dtype}, got {out.shape} and {out.dtype}"
+        raise RoutingError(problem, field="out", expected=ids_shape, got=out.shape)
     check_writable(out)
-    mask, missing = plan.write(out, rows)
-    sample, position = plan.origins(rows)
     return Batch(
-        out,
-        mask,
-        np.array(lengths, np.int64),
-        offsets,
-        missing=missing,
-        token_ids=plan.token_ids(rows),
-        generated=plan.generated(rows),
-        logprobs=plan.logprobs(rows),
-        sample=sample,
-        position=position,
-        layers=plan.chosen_layers,
+        **writer.write_ids(out, shape),
+        offsets=offsets,
+        generated=writer.lay_out(generated_tails(samples), np.bool_, shape),
+        logprobs=writer.lay_out(logprob_tails(samples), np.float32, shape),
+        layers=writer.chosen_layers,
     )

@@ -1,7 +1,5 @@
 """The steps that `pack`, `stack` and `shard` share. The core does the arithmetic and the copying."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -15,36 +13,38 @@ from .._values.arrays import plain_list
 from .._values.errors import AlignmentError, RoutingError
 from .._values.layout import MoeLayout
 from .._values.options import OnMissing, Pad, fills_missing
-from .._values.sample import Sample, generated_tails, logprob_tails
+from .._values.sample import Sample
 
 Samples: TypeAlias = Iterable[Sample | Payload | None]
 
 
 class Inputs:
-    """Each sample's routing, token ids and length."""
+    """The caller's samples as three lists for the core: each one's routing, token ids and length."""
 
     def __init__(self, samples: Samples, lengths: Iterable[int] | None, layout: MoeLayout) -> None:
         if isinstance(samples, (Sample, _core.Rows)):
             raise TypeError(f"samples must be a list, got one {type(samples).__name__}: pass [sample]")
         options = _core.Options(layout=layout)
         self.layout = layout
-        self.sources: list[_core.Source | tuple[_core.Rows, ...]] = []
+        self.routing: list[_core.Source | tuple[_core.Rows, ...]] = []
         self.token_ids: list[NDArray[np.int32] | None] = []
-        self.samples: list[Sample] = []
+        self.samples: list[Sample] = []  # leaves out inputs that are bare routing
         for index, sample in enumerate(samples):
             if isinstance(sample, Sample):
                 self.samples.append(sample)
-                self.sources.append(sample.routing_parts)
+                self.routing.append(sample.routing_parts)
+            elif isinstance(sample, _core.Rows):  # a `Source` of it would forget that no row is missing
+                self.routing.append((sample,))
             else:
-                self.sources.append(() if sample is None else to_source(sample, f"sample {index}", options))
+                self.routing.append(() if sample is None else to_source(sample, f"sample {index}", options))
             self.token_ids.append(sample.token_ids if isinstance(sample, Sample) else None)
-        self.lengths: list[int] = self._own_lengths() if lengths is None else plain_list(lengths)
-        if len(self.lengths) != len(self.sources):
-            expected, got = len(self.sources), len(self.lengths)
+        self.lengths: list[int] = self._lengths_of_samples() if lengths is None else plain_list(lengths)
+        if len(self.lengths) != len(self.routing):
+            expected, got = len(self.routing), len(self.lengths)
             problem = f"lengths: expected one for each of the {expected} samples, got {got}"
             raise AlignmentError(problem, field="lengths", expected=expected, got=got)
 
-    def _own_lengths(self) -> list[int]:
+    def _lengths_of_samples(self) -> list[int]:
         lengths = []
         for index, token_ids in enumerate(self.token_ids):
             if token_ids is None:
@@ -56,8 +56,12 @@ class Inputs:
         return lengths
 
 
-class Plan:
-    """Samples whose counts are checked against a geometry, ready to be written."""
+class BatchWriter:
+    """Checks the samples' counts, and then makes each array of a batch or a shard.
+
+    `geometry` says which token each row of the result belongs to. In the methods, `shape` is that of an array with one
+    value for each row: `(rows,)`, or `(samples, width)` for `stack`.
+    """
 
     def __init__(
         self,
@@ -70,56 +74,51 @@ class Plan:
         dtype: DTypeLike,
         by_layer: bool = False,
     ) -> None:
-        fill_missing = fills_missing(on_missing)
         chosen = None if layers is None else plain_list(layers)
-        self._inputs, self._geometry = inputs, geometry
+        self.inputs, self._geometry = inputs, geometry
         self._plan = _core.BatchPlan(
             geometry,
-            inputs.sources,
+            inputs.routing,
             inputs.token_ids,
             layout=inputs.layout,
             layers=chosen,
             by_layer=by_layer,
             pad=pad,
-            fill_missing=fill_missing,
+            fill_missing=fills_missing(on_missing),
             dtype=dtype,
         )
         self.chosen_layers = None if chosen is None else tuple(map(operator.index, chosen))
         self.rows, self.layers, self.top_k = geometry.rows(), self._plan.layers(), inputs.layout.top_k
         self.dtype: np.dtype[Any] = np.dtype(self._plan.dtype())
 
-    def allocate(self, shape: tuple[int, ...]) -> NDArray[Any]:
-        return view(self._plan.allocate(), self.dtype, shape)
+    def allocate_ids(self, ids_shape: tuple[int, ...]) -> NDArray[Any]:
+        return view(self._plan.allocate(), self.dtype, ids_shape)
 
-    def write(self, ids: NDArray[Any], rows: tuple[int, ...]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Fills `ids`, and gives `mask` and `missing` in the shape `rows`."""
-        flags = view(self._plan.write(ids), np.bool_, (2, *rows))
-        return flags[0], flags[1]
+    def write_ids(self, ids: NDArray[Any], shape: tuple[int, ...]) -> dict[str, Any]:
+        """Fills `ids`, and returns the fields that a `Batch` and a `Shard` have in common."""
+        flags = view(self._plan.write(ids), np.bool_, (2, *shape))
+        origins = view(self._geometry.origins(), np.int32, (2, *shape))
+        return {
+            "ids": ids,
+            "mask": flags[0],
+            "missing": flags[1],
+            "sample": origins[0],
+            "position": origins[1],
+            "token_ids": self.lay_out(self.inputs.token_ids, np.int32, shape, padding_byte=0xFF),
+            "lengths": np.array(self.inputs.lengths, np.int64),
+        }
 
-    def origins(self, rows: tuple[int, ...]) -> NDArray[np.int32]:
-        """The sample and the position of each row, as `[2, *rows]`."""
-        return view(self._geometry.origins(), np.int32, (2, *rows))
-
-    def token_ids(self, rows: tuple[int, ...]) -> NDArray[np.int32] | None:
-        return self._lay_out([sample.token_ids for sample in self._inputs.samples], np.int32, rows, padding=0xFF)
-
-    def generated(self, rows: tuple[int, ...]) -> NDArray[np.bool_] | None:
-        return self._lay_out(generated_tails(self._inputs.samples), np.bool_, rows)
-
-    def logprobs(self, rows: tuple[int, ...]) -> NDArray[np.float32] | None:
-        return self._lay_out(logprob_tails(self._inputs.samples), np.float32, rows)
-
-    def _lay_out(
-        self, tails: list[Any] | None, dtype: DTypeLike, rows: tuple[int, ...], padding: int = 0
+    def lay_out(
+        self, tails: list[Any] | None, dtype: DTypeLike, shape: tuple[int, ...], padding_byte: int = 0
     ) -> NDArray[Any] | None:
-        """None unless every sample has values. Padding is filled with the byte `padding`."""
-        if tails is None or len(tails) < len(self._inputs.lengths):
+        """One value for each row. `tails` has the values of each sample's last tokens, and earlier tokens get 0."""
+        if tails is None or len(self.inputs.samples) < len(self.inputs.lengths):
             return None
-        return view(self._geometry.lay_out(tails, np.dtype(dtype).itemsize, padding), dtype, rows)
+        return view(self._geometry.lay_out(tails, np.dtype(dtype).itemsize, padding_byte), dtype, shape)
 
 
 def view(memory: _core.OwnedBytes, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
-    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def check_writable(out: NDArray[Any]) -> None:

@@ -1,7 +1,5 @@
 """How a trainer spreads tokens over its ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,8 +13,8 @@ from .._values.errors import RoutingError
 class Sharding:
     """Which tokens of a micro-batch one rank of a trainer holds.
 
-    Samples are padded, then cut for context parallelism, and what is left is cut again for sequence parallelism.
-    docs/batches.md has the values for each training framework.
+    Samples are padded, and then split for context parallelism. Each rank's part is split again for sequence
+    parallelism. docs/batches.md has the values for each training framework.
 
     Args:
         cp: `(rank, size)` of context parallelism.
@@ -27,7 +25,7 @@ class Sharding:
         align: Each packed sample is padded to a multiple of this. For a zigzag over more than one rank, it must be a
             multiple of twice the size of `cp`.
         tail: Where a packed zigzag puts the padding of `pad_to` and `pad_to_multiple`. With "last" it lengthens the
-            last sample before the cut. With "own" each rank appends its share after the cut.
+            last sample before the split. With "own" each rank appends its share afterwards.
         width: None for samples that are packed end to end (THD). Otherwise each sample is padded on the right to this
             width (BSHD), and `align` and `tail` play no part. The rows are then sequence-major, as Megatron's routers
             see them: one position of every sample, and then the next position.
@@ -51,7 +49,7 @@ class Sharding:
         for name, (first, second) in {"split": ("zigzag", "contiguous"), "tail": ("last", "own")}.items():
             if (value := getattr(self, name)) not in (first, second):
                 raise RoutingError(f"{name} must be {first!r} or {second!r}, got {value!r}", field=name)
-        # Plain ints and tuples, whatever types came.
+        # Store plain ints and tuples, even if the caller passed numpy integers, tensors or lists.
         vars(self).update(
             cp=_rank_and_size(self.cp, "cp"),
             sp=_rank_and_size(self.sp, "sp"),

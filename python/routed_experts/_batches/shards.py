@@ -1,7 +1,5 @@
 """One rank's routing, in the form that its routers take."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from .._values.errors import RoutingError
 from .._values.layout import MoeLayout
 from .._values.options import OnMissing, Pad
-from .plan import Inputs, Plan, Samples, check_writable
+from .plan import BatchWriter, Inputs, Samples, check_writable
 from .sharding import Sharding, geometry_of
 from .verify import check_same_tokens, known_tokens, read_input_ids, wrong_shape
 
@@ -51,24 +49,24 @@ class Shard:
         tell.
 
         Args:
-            input_ids: This rank's tokens, as an array, a list or a tensor on any device: flat and in the routers'
-                order, or as the model takes them, which is `[1, tokens]`, or `[samples, tokens]` with a `width`. They
-                may be from before or after the cut for sequence parallelism. Padding is ignored.
+            input_ids: This rank's tokens, as an array, a list or a tensor on any device. The shape is the model's:
+                `[1, tokens]`, or `[samples, tokens]` with a `width`. A flat array must be in the routers' order. The
+                tokens may be from before or after the split for sequence parallelism. Padding is ignored.
 
         Raises:
             AlignmentError: A token or the shape differs. The error names the first token's sample and position.
             RoutingError: The shard has no token ids, because some sample was not a `Sample`.
         """
-        held, given = known_tokens(self.token_ids), read_input_ids(input_ids)
-        lines = 1 if self.sharding.width is None else len(self.lengths)
-        (rank, size), rows = self.sharding.sp, len(held)
+        expected, given = known_tokens(self.token_ids), read_input_ids(input_ids)
+        batch_size = 1 if self.sharding.width is None else len(self.lengths)
+        (rank, size), rows = self.sharding.sp, len(expected)
         is_flat = given.ndim == 1 or (given.ndim == 2 and len(given) == 1)
-        if not (is_flat or (given.ndim == 2 and len(given) == lines)) or given.size not in (rows, rows * size):
-            raise wrong_shape((rows,) if lines < 2 else (lines, rows // lines), given.shape)
-        in_order = given.T.ravel()
+        if not (is_flat or (given.ndim == 2 and len(given) == batch_size)) or given.size not in (rows, rows * size):
+            raise wrong_shape((rows,) if batch_size < 2 else (batch_size, rows // batch_size), given.shape)
+        flat = given.T.ravel()  # the routers' order: one position of every sample, and then the next
         if given.size != rows:  # Megatron cuts for sequence parallelism inside the model, after the embedding
-            in_order = in_order[rank * rows : (rank + 1) * rows]
-        check_same_tokens(held, in_order, "input_ids", lambda row: (int(self.sample[row]), int(self.position[row])))
+            flat = flat[rank * rows : (rank + 1) * rows]
+        check_same_tokens(expected, flat, "input_ids", lambda row: (int(self.sample[row]), int(self.position[row])))
 
 
 def shard(
@@ -93,10 +91,10 @@ def shard(
         lengths: The number of tokens of each sample. `Sample`s know theirs.
         layout: The model's layout.
         sharding: Which tokens this rank holds.
-        layers: The model's numbers for this rank's layers, in order, and none dense. By default `layout.moe_layers`.
-            It may be empty.
-        offsets: Where the trainer put each packed sample before any cut, and where the last ends: Megatron's
-            `cu_seqlens_q_padded`. Further entries bound padding. They take the place of `align`, `tail` and `pad_to`.
+        layers: The model's numbers for this rank's layers, in order. It may be empty, and listing a dense layer is an
+            error. By default `layout.moe_layers`.
+        offsets: Megatron's `cu_seqlens_q_padded`: where each packed sample begins, before any split, and where the last
+            ends. Any further entries mark sequences of padding. It replaces `align`, `tail` and `pad_to`.
         pad_to: Pad the packed micro-batch to this many tokens, counted over all ranks, before it is cut.
         pad_to_multiple: Then round that total up to a multiple of this.
         pad: The filler for rows that are not real, as in `pack`. Megatron needs distinct ids, as "balanced" has.
@@ -127,17 +125,18 @@ def shard(
     if layers is None and not isinstance(layout, MoeLayout):
         raise TypeError(f"layout must be a MoeLayout, got {type(layout).__name__}. See MoeLayout.from_config")
     layers = layout.moe_layers if layers is None else layers
-    plan = Plan(inputs, geometry, layers=layers, pad=pad, on_missing=on_missing, dtype=dtype, by_layer=True)
-    rows, shape = (plan.rows,), (plan.layers, plan.rows, plan.top_k)
-    ids = plan.allocate(shape) if out is None else _beginning_of(out, shape, plan.dtype)
-    mask, missing = plan.write(ids, rows)
-    numbers, origins, counts = plan.chosen_layers or (), plan.origins(rows), np.array(inputs.lengths, np.int64)
-    return Shard(ids, numbers, origins[0], origins[1], mask, missing, plan.token_ids(rows), counts, sharding)
+    writer = BatchWriter(inputs, geometry, layers=layers, pad=pad, on_missing=on_missing, dtype=dtype, by_layer=True)
+    shape = (writer.layers, writer.rows, writer.top_k)
+    ids = writer.allocate_ids(shape) if out is None else _view_of_start(out, shape, writer.dtype)
+    return Shard(**writer.write_ids(ids, (writer.rows,)), layers=writer.chosen_layers or (), sharding=sharding)
 
 
-def _beginning_of(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _view_of_start(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if type(out) is np.ndarray and out.shape == shape and out.dtype == dtype:
+        check_writable(out)
+        return out
     try:
-        # Neither way makes a copy, which would take the result in place of `out`.
+        # Neither call copies. With a copy, the result would not end up in `out`.
         array: NDArray[Any] = out.numpy() if hasattr(out, "numpy") else np.asarray(memoryview(out))
     except (TypeError, ValueError) as error:
         raise TypeError(f"out must be an array, a CPU tensor or a buffer, got {type(out).__name__}") from error

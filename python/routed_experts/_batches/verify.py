@@ -1,7 +1,5 @@
 """Compares the tokens that routing belongs to with the tokens that a trainer is about to run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._values.arrays import host_array
 from .._values.errors import AlignmentError, FormatError, RoutingError
+from .._values.token_ids import token_mismatch
 
 
 def known_tokens(token_ids: NDArray[np.int32] | None) -> NDArray[np.int32]:
@@ -27,7 +26,7 @@ def read_input_ids(input_ids: ArrayLike) -> NDArray[Any]:
 
 
 def wrong_shape(expected: tuple[int, ...], got: tuple[int, ...]) -> AlignmentError:
-    """Where the numbers of tokens differ, they are the error's facts. Otherwise the shapes are."""
+    """The error's `expected` and `got` are the numbers of tokens if those differ, and otherwise the shapes."""
     counts = int(np.prod(expected)), int(np.prod(got))
     facts = counts if counts[0] != counts[1] else (expected, got)
     problem = f"input_ids: expected shape {expected}, one token for each row of routing, got shape {got}"
@@ -35,18 +34,19 @@ def wrong_shape(expected: tuple[int, ...], got: tuple[int, ...]) -> AlignmentErr
 
 
 def check_same_tokens(
-    held: NDArray[Any], given: NDArray[Any], field: str, locate: Callable[[int], tuple[int, int]]
+    expected: NDArray[Any], given: NDArray[Any], field: str, locate: Callable[[int], tuple[int, int]]
 ) -> None:
-    """Both are flat, and `held` is -1 at padding. `locate` gives the sample and the position of a row."""
-    differs = (held != given) & (held >= 0)
+    """Both arrays are flat, and `expected` is -1 at padding. `locate` returns the sample and the position of a row."""
+    differs = (expected != given) & (expected >= 0)
     if differs.any():
         row = int(differs.argmax())
-        (sample, position), expected, got = locate(row), int(held[row]), int(given[row])
-        raise AlignmentError(
-            f"{field}: expected token {expected} of sample {sample}, position {position}, in row {row}, got {got}. "
-            "The tokens were changed, or are laid out in another way than their routing",
-            field=field,
-            expected=expected,
-            got=got,
+        sample, position = locate(row)
+        raise token_mismatch(
+            field,
+            expected=expected[row],
+            got=given[row],
             position=position,
+            sample=sample,
+            place=f"in row {row}",
+            cause="The tokens were changed, or are laid out in another way than their routing",
         )

@@ -30,7 +30,7 @@ _NO_LIMIT = 2**63
 class RoutedExperts(Rows):
     """Expert ids as `[tokens, layers, top_k]`, which cannot be changed. `np.asarray` reads them without a copy.
 
-    Reading a reply gives one of these. The constructor takes back what `model_dump` gave.
+    Reading a reply gives one of these. The constructor accepts the result of `model_dump`.
 
     Args:
         shape: The rows, layers and top_k.
@@ -50,7 +50,7 @@ class RoutedExperts(Rows):
     """
 
     __slots__ = ("__weakref__", "_views")
-    # Only on rows that samples may share (see parts.py): the living views of the same memory, by start and end.
+    # Set only on rows that samples may share (see parts.py): the views of this memory that still exist, by position.
     _views: WeakValueDictionary[tuple[int, int], RoutedExperts]
 
     def __new__(
@@ -62,7 +62,7 @@ class RoutedExperts(Rows):
         else:
             source = raw_source("data", data, shape, options.dtype, start, padding)
         if type(data) is bytes:
-            return cls._sharing(data, source)
+            return cls._without_copy(data, source)
         return Rows.__new__(cls, *_core.decode(source, options))
 
     @classmethod
@@ -82,7 +82,7 @@ class RoutedExperts(Rows):
         return Rows.__new__(cls, *_core.decode(array_source(array, "array", start, padding), storing_as(dtype)))
 
     @classmethod
-    def _sharing(cls, data: Buffer, source: Source) -> Self:
+    def _without_copy(cls, data: Buffer, source: Source) -> Self:
         _core.check_ids(source, DEFAULTS)
         return Rows.__new__(cls, data, source.shape, source.wire_dtype, source.start, source.padding)
 
@@ -149,7 +149,7 @@ class RoutedExperts(Rows):
         return np.asarray(self).__dlpack_device__()
 
     def model_dump(self, *, mode: str = "python", exclude_none: bool = False) -> dict[str, Any]:
-        """Give plain values that the constructor takes back, in this and every later release.
+        """Return plain values that the constructor accepts, in this and every later release.
 
         Args:
             mode: "python" gives `data` as bytes, and "json" as base64 text.
@@ -194,7 +194,7 @@ class RoutedExperts(Rows):
         check_pickle_version(version, _PICKLE_VERSION)
         data, shape, dtype, start, padding = state
         source = Source.from_raw("data", data, shape, dtype, start, padding)
-        return cls._sharing(PickleBuffer(data).raw(), source)
+        return cls._without_copy(PickleBuffer(data).raw(), source)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RoutedExperts):
@@ -212,7 +212,7 @@ class RoutedExperts(Rows):
 
 
 def wrap(decoded: tuple[Any, ...]) -> RoutedExperts:
-    """Adopt a result of the core, which needs no further checks."""
+    """Make a `RoutedExperts` of `(data, shape, dtype, start, padding)`. The ids must have been checked already."""
     return Rows.__new__(RoutedExperts, *decoded)
 
 
@@ -222,7 +222,8 @@ def check_pickle_version(version: object, newest: int) -> None:
 
 
 def storing_as(dtype: DTypeLike) -> _core.Options:
+    """Options for copying ids that are already in memory, so with no limit on their size."""
     try:
         return _core.Options(dtype=dtype, max_bytes=_NO_LIMIT)
-    except RoutingError as error:  # here the dtype describes data, and may come from a stored dump
+    except RoutingError as error:  # the dtype may come from a stored dump, so a bad one is a fault of the data
         raise FormatError(str(error)) from None

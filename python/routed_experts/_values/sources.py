@@ -1,4 +1,4 @@
-"""Presents ids that are already in memory to the core, as a `Source`."""
+"""Wraps ids that are already in memory in a `Source`, which is what the core reads from."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def rows_source(rows: Rows, field: str = "routing") -> Source:
 def array_source(
     array: Any, field: str, start: int | None = None, padding: int | None = None, options: Options | None = None
 ) -> Source:
-    """With `options`, an array that would have to be copied is first held against their `max_bytes`."""
+    """With `options`, an array that has to be copied is first checked against `max_bytes`."""
     try:
         ids = np.asarray(array)
     except (TypeError, ValueError) as error:
@@ -31,23 +31,23 @@ def array_source(
 
 
 def raw_source(field: str, data: Any, shape: Any, dtype: Any, start: Any, padding: Any) -> Source:
-    """`data` is the bytes of `dtype` ids. If it says itself what it holds, as an array does, the two must agree."""
+    """`data` is the bytes of `dtype` ids. If it has an item type of its own, as an array does, that must agree."""
     try:
         view = memoryview(data)
     except (TypeError, ValueError, BufferError):
-        return Source.from_raw(field, data, shape, dtype, start, padding)  # which words the error
+        return Source.from_raw(field, data, shape, dtype, start, padding)  # the core raises the error
     if view.format.lstrip("@=<") not in ("B", "c"):
-        held = np.asarray(view).dtype
-        is_integer = held.kind in "iu" and held.byteorder != ">"
-        if is_integer and held.itemsize == np.dtype(dtype).itemsize:
-            dtype = held.name  # so that an id that the other sign cannot hold is refused, not wrapped
-        elif not (is_integer and held.itemsize == 1):
+        actual = np.asarray(view).dtype
+        is_integer = actual.kind in "iu" and actual.byteorder != ">"
+        if is_integer and actual.itemsize == np.dtype(dtype).itemsize:
+            dtype = actual.name  # keep its signedness, so that an id out of range is refused, not wrapped
+        elif not (is_integer and actual.itemsize == 1):
             raise FormatError(
-                f"{field}: expected the bytes of little-endian {dtype}, got an array of {held}. "
+                f"{field}: expected the bytes of little-endian {dtype}, got an array of {actual}. "
                 "RoutedExperts.from_numpy converts an integer array",
                 field=field,
                 expected=dtype,
-                got=str(held),
+                got=str(actual),
             )
     return Source.from_raw(field, data, shape, dtype, start, padding)
 
