@@ -118,7 +118,7 @@ class BatchWriter:
 
 
 def view(memory: _core.OwnedBytes, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
 def check_writable(out: NDArray[Any]) -> None:
