@@ -62,7 +62,8 @@ def is_implausible(scores: torch.Tensor, choices: torch.Tensor, depth: int) -> t
     spread = torch.linalg.vector_norm(scores - scores.mean(1, keepdim=True), dim=1)
     score_limit = spread * (widening * _MAX_SCORE_GAP * (top_k / experts) ** 0.5)
 
-    # Ranks each choice's worst expert without a sort: the experts above it less those below it, which is 2 a step.
+    # Ranks each choice's worst expert without a sort, by counting the experts above it less those below it. One step
+    # down the order adds 2 to that count, so the limit is doubled.
     own_rank, recorded_rank = (scores - chosen.amin(2, keepdim=True)).sign_().sum(2)
     rank_limit = 2 * widening * _MAX_RANK_GAP * (experts - top_k) * top_k / (top_k + 1)
     # Written so that a limit of NaN, from scores that are masked with -inf, leaves the verdict to the rank.

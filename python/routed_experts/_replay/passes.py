@@ -32,9 +32,9 @@ class Pass:
             block.is_used = True
         self._forcing = next((block.forcing for block in reversed(blocks) if block.forcing), None)
         self._routing = self._forcing.arrange(call) if self._forcing else None
-        self._counts = (
-            PassCounts(self._routing, self._forcing, layout) if call and self._routing and self._forcing else None
-        )
+        self._counts: PassCounts | None = None
+        if call and self._forcing and self._routing:
+            self._counts = PassCounts(self._routing, self._forcing, layout)
         self.is_forced = self._forcing is not None
         self.is_watched = self.is_forced or bool(self._captures)
 

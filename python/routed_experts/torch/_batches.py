@@ -86,9 +86,14 @@ def _from_sample(sample: Sample, layout: MoeLayout, on_missing: OnMissing) -> Ar
 def _from_rows(rows: RoutedExperts, layout: MoeLayout, on_missing: OnMissing) -> Arrange:
     """Without a filler row, only the call shows whether the last row is the last token's, or that of the one before."""
     end = rows.start + len(rows)
-    longer = None if rows.padding else _for_shape(_whole(rows, end + 1, layout, on_missing), (1, end + 1))
     exact = _for_shape(_whole(rows, end, layout, on_missing), (1, end))
-    return lambda call: exact(call) if longer is None or (call and call.shape == (1, end)) else longer(call)
+
+    def arrange(call: Call | None) -> ForcedRouting:
+        if rows.padding or (call is not None and call.shape == (1, end)):
+            return exact(call)
+        return _for_shape(_whole(rows, end + 1, layout, on_missing), (1, end + 1))(call)
+
+    return arrange
 
 
 def _whole(routing: Sample | RoutedExperts, tokens: int, layout: MoeLayout, on_missing: OnMissing) -> ForcedRouting:

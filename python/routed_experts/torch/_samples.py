@@ -46,7 +46,11 @@ class _Placement:
 
     def find(self) -> NDArray[Any] | None:
         """The sources under the first reading of the call whose tokens match. None if it is just the joined samples."""
-        if self._call.cache is not None and (cached := int(self._call.cache.get_seq_length())):
+        cached = 0 if self._call.cache is None else int(self._call.cache.get_seq_length())
+        if (cached_mask := self._call.cached_mask) is not None and cached_mask.shape[1] not in (0, cached):
+            problem = f"attention_mask: it has {cached_mask.shape[1]} more columns than input_ids, but {cached} tokens "
+            raise AlignmentError(f"{problem}are cached. Force a Batch instead", field="attention_mask")
+        if cached:
             return self._one_per_row(cached)
         positions = self._positions()
         readings: list[Callable[[], NDArray[Any] | None]]

@@ -98,6 +98,15 @@ def test_one_sequence_is_forced_where_it_has_real_rows(model, replay, start, row
         assert (used == expected).all()
 
 
+def test_a_last_row_of_zeros_is_missing_only_if_another_token_follows(model, replay):
+    ids = random_ids(0, (9,), replay.layout)
+    ids[-1] = 0
+    with replay.force(rx.RoutedExperts.from_numpy(ids)):
+        run(model, random_tokens(0, (1, 9)))
+        with pytest.raises(rx.MissingRoutingError, match="position 8"):
+            run(model, random_tokens(0, (1, 10)))
+
+
 def test_the_batchs_memory_may_be_reused_at_once(model, replay):
     tokens, batch = foreign_batch(0, replay.layout)
     with replay.force(batch):

@@ -162,6 +162,12 @@ def test_a_chunk_on_a_kv_cache_gets_its_own_rows(model, replay, padding):
         model(tokens[:, -4:-3], **{name: cache}, attention_mask=None if padding is None else pad(mask, (0, 1), value=1))
 
 
+def test_a_mask_that_is_wider_than_the_cache_explains_is_refused(model, replay):
+    tokens, samples = foreign_samples(0, replay.layout)
+    with pytest.raises(rx.AlignmentError, match="9 more columns"), replay.force(samples):
+        model(tokens, attention_mask=pad(torch.ones_like(tokens), (0, 9)))
+
+
 def test_text_that_no_sample_covers_is_refused(model, replay):
     samples = uneven_samples(replay.layout)
     tokens, positions, _ = with_positions(samples, BY_POSITIONS["whole"])
