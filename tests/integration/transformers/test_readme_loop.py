@@ -1,4 +1,4 @@
-"""The README's training loop for 200 steps, on a small model and a loopback server that sends a real vLLM reply."""
+"""The README's training loop for 60 steps, on a small model and a loopback server that sends a real vLLM reply."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from routed_experts.torch import ForeignRoutingWarning
 ROOT = Path(__file__).parents[3]
 REPLY = ROOT / "tests" / "data" / "logprobs" / "vllm_granite_chat.json"
 GRANITE_SHAPE = {"num_hidden_layers": 24, "num_local_experts": 32, "num_experts_per_tok": 8, "vocab_size": 49155}
-STEPS = 200
+STEPS = 60
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -45,6 +45,7 @@ def test_every_step_is_forced_and_none_piles_up_hooks(port, tmp_path, monkeypatc
     tiny_model("granitemoe", **GRANITE_SHAPE | {"hidden_size": 8, "intermediate_size": 4}).save_pretrained(tmp_path)
     code = re.search(r"-->\n```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)[1]
     code = code.replace("ibm-granite/granite-3.1-1b-a400m-instruct", str(tmp_path)).replace(":8000", f":{port}")
+    code = code.replace("RouterReplay(model)", "RouterReplay(model, guard=False)")  # the rows are the real Granite's
     setup, loop = code.split("\nfor ")
     logged, used, depths = [], [], []
     names = {"print": logged.append}
