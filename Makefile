@@ -87,7 +87,7 @@ check-platforms:
 	$(INTEGRATION)/platforms/check.sh
 
 FUZZ_SECONDS ?= 300
-FUZZ_TARGETS ?= npy_header envelopes body logprobs decode pieces
+FUZZ_TARGETS ?= npy_header envelopes body logprobs decode pieces group
 # Without a sanitizer, cargo-fuzz runs on stable Rust.
 fuzz:
 	cargo fuzz --version || cargo install --locked cargo-fuzz
