@@ -44,8 +44,11 @@ def test_read_group(race):
         is_shared = all(sample.routing_parts[0] is got[0].routing_parts[0] for sample in got)
         return is_shared and got == samples and np.array_equal(got[-1].logprobs, samples[-1].logprobs)
 
+    mapped = [np.ones(ids.size + ids[0].size, np.int16) for ids in rows]
     rivals = {
-        "peer": partial(peers.group_routing, body, len(samples)),
+        "peer": partial(peers.group_routing, body, [None] * len(samples)),
+        "peer, no page faults": partial(peers.group_routing, body, mapped),
+        "floor, one pass over the body": lambda: rows if b"\0" not in body else None,
         "peer, left as uint8": partial(peers.group_routing_as_sent, body, len(samples)),
         "threads=1": partial(read_whole, body, threads=1),
         "aread": partial(read_arriving, body),

@@ -57,9 +57,10 @@ def find_and_decode(form: str, body: bytes) -> Ids:
     return decode_in_blocks(form, texts)
 
 
-def group_routing(body: bytes, choices: int) -> list[Ids]:
+def group_routing(body: bytes, outs: list[Ids | None]) -> list[Ids]:
     """The routing of each of vLLM's choices, and nothing else: the JSON is not parsed, and no rows are shared."""
-    return [decode_in_blocks("vllm", [text]) for text in reversed(_cut_texts("vllm", body, choices)[0])]
+    texts = reversed(_cut_texts("vllm", body, len(outs))[0])
+    return [decode_in_blocks("vllm", [text], out) for text, out in zip(texts, outs, strict=True)]
 
 
 def group_routing_as_sent(body: bytes, choices: int) -> list[Ids]:
@@ -129,13 +130,13 @@ def frameworks_sample(form: str, body: bytes, prompt: Ids | None) -> tuple[Ids, 
     return tokens, np.array(logprobs, np.float32), _plain_routing(form, reply)
 
 
-def decode_in_blocks(form: str, texts: list[Any]) -> Ids:
+def decode_in_blocks(form: str, texts: list[Any], out: Ids | None = None) -> Ids:
     dtype, header = np.dtype(WIRE_TYPES[form]), 0
     if form == "vllm":
         header = 10 + int.from_bytes(pybase64.b64decode(texts[0][:16])[8:10], "little")
     row_ids = math.prod(ROW)
     rows = sum((len(text) // 4 * 3 - header) // dtype.itemsize // row_ids for text in texts)
-    out, done = np.empty((rows + 1) * row_ids, np.int16), 0
+    out, done = np.empty((rows + 1) * row_ids, np.int16) if out is None else out, 0
     for text in texts:
         for at in range(0, len(text), BLOCK):
             block = pybase64.b64decode(text[at : at + BLOCK], validate=True)
