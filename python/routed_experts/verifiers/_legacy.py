@@ -104,7 +104,7 @@ def _checked_payload(sent: SentRouting, tokens: Any, start: int | None, layout: 
     shape = [len(routing) - routing.padding, *routing.shape[1:]]
     match sent.prompt, sent.payload:
         # If the server sent just these rows in just this type, its text can be passed on.
-        case None, {"data": text, "shape": [rows, *_]} if (rows, sent.dtype()) == (shape[0], checked.dtype):
+        case None, {"data": text, "shape": [rows, *_]} if (rows, sent.dtype(layout)) == (shape[0], checked.dtype):
             return {"data": as_view(text), "shape": shape, "start": routing.start, "dtype": checked.dtype}
     return to_prime(routing, layout)
 

@@ -11,8 +11,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from routed_experts import loads, read
+from routed_experts import loads
 
+from .._replies.places import without_routing
 from ._hooks import Function, Hook
 from ._routing import SentRouting
 
@@ -57,7 +58,7 @@ def _parse(withhold_lists: bool, original: Function, raw: bytes, *args: Any, **k
         case {"choices": [dict(first), *others]} if all(isinstance(choice, dict) for choice in others):
             sent = SentRouting.find(reply, first.get("index"))
             _name_logprob_tokens(first)
-            rest = read(reply).json()  # a copy, with None in place of routing
+            rest = without_routing(reply)
             pairs = zip((reply, first, *others), (rest, *rest["choices"]), strict=True)
             withheld = [_withhold(whole, copy, withhold_lists) for whole, copy in pairs]
             # Without spaces, which the original's search does not expect.

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from routed_experts import InvalidRoutingError, MoeLayout, RoutedExperts, encode, find_payloads, from_response, read
+from routed_experts import InvalidRoutingError, MoeLayout, RoutedExperts, encode, find_payloads, from_response
 
+from .._core import Options
+from .._payloads.sources import to_source
 from .._replies.places import PROMPT_PAYLOAD
 
 _PRIME_KEYS = ("data", "shape", "start", "dtype")
@@ -32,11 +34,11 @@ class SentRouting:
     def as_fields(self) -> dict[str, Any]:
         return {PROMPT_PAYLOAD: self.prompt, "routed_experts": self.payload}
 
-    def dtype(self) -> str:
+    def dtype(self, layout: MoeLayout | None) -> str:
         """The type in which the ids were sent, or int16 if that type says nothing about their range."""
         if self.prompt is not None or isinstance(self.payload, list):
             return "int16"
-        dtype = read(self.as_fields()).wire_dtype() or "int16"
+        dtype = to_source(self.payload, "routed_experts", Options(layout=layout)).wire_dtype or "int16"
         # Without the drop-in, verifiers keeps the prime form's int32. In other forms it would only waste memory.
         return "int16" if dtype == "int32" and not isinstance(self.payload, dict) else dtype
 
@@ -89,7 +91,7 @@ def check(
         assert routing is not None
         return routing
 
-    dtype = sent_dtype = sent.dtype()
+    dtype = sent_dtype = sent.dtype(layout)
     if layout is not None:
         dtype = "uint8" if layout.num_experts <= _UINT8_EXPERTS else "uint16"
     if layout is None or sent_dtype.startswith("uint"):
