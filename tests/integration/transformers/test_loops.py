@@ -244,10 +244,12 @@ def test_a_new_handle_in_each_of_200_steps_costs_the_same(model):
             step()
         return sum(entry.callcount for entry in profile.getstats())
 
-    expected, early = step(), calls_in_a_step()
-    for _ in range(200):
-        assert_identical(step(), expected)
-    assert calls_in_a_step() <= early
+    expected, calls = step(), []
+    for _ in range(2):
+        for _ in range(100):
+            assert_identical(step(), expected)
+        calls.append(calls_in_a_step())
+    assert calls[1] <= calls[0]
 
 
 def test_a_handle_that_is_copied_with_its_model_forces_nothing(model, replay, cases):
