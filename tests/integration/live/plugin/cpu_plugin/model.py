@@ -41,12 +41,13 @@ class PagedModel(torch.nn.Module):
 
     @torch.no_grad()
     def load_weights(self, named_weights):
-        """Rounds the weights to bf16, so that the routers sometimes disagree with an fp32 trainer's.
+        """Rounds the weights to bf16, and the routers' to fp8, so that they often disagree with an fp32 trainer's.
 
         The arithmetic stays in fp32, so that a token's experts do not depend on what it is batched with.
         """
         for name, weight in named_weights:
-            self.module.get_parameter(name).copy_(weight.bfloat16())
+            dtype = torch.float8_e4m3fn if name.endswith("mlp.gate.weight") else torch.bfloat16
+            self.module.get_parameter(name).copy_(weight.to(dtype))
 
     def allocate(self, slots):
         config = self.module.config
