@@ -46,9 +46,10 @@ def test_other_tokens(race, script):
     race_sample(race, workload.reply("vllm", 2_048, True, script), peers.msgspec_sample)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_samples_kept(race, form):
-    reply = workload.reply(form, 32_768, True)
+@pytest.mark.parametrize(("form", "tokens"), [*((form, 32_768) for form in FORMS), ("vllm", 131_072)])
+def test_samples_kept(race, form, tokens):
+    """No result is dropped, so neither side can reuse the memory of an earlier one."""
+    reply = workload.reply(form, tokens, True)
     workload.touch_memory()
     race_sample(race, reply, peers.msgspec_sample, keep=True)
 
