@@ -51,7 +51,8 @@ def test_samples_kept(race, form, tokens):
     """No result is dropped, so neither side can reuse the memory of an earlier one."""
     reply = workload.reply(form, tokens, True)
     workload.touch_memory()
-    race_sample(race, reply, peers.msgspec_sample, keep=True)
+    # All the results together must fit in the memory that was just touched.
+    race_sample(race, reply, peers.msgspec_sample, keep=True, rounds=2**19 // tokens - 1)
 
 
 @pytest.mark.parametrize("tokens", [512, 8_192, 131_072])

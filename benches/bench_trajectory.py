@@ -1,5 +1,6 @@
 """How a trajectory's cost grows with its turns and forks."""
 
+import gc
 import tracemalloc
 from functools import partial
 
@@ -39,6 +40,7 @@ def report_growth(report, what, build, count):
     """The routing lies outside what tracemalloc sees, so this is the bookkeeping alone."""
     sizes = []
     for each in (count, 10 * count):
+        gc.collect()  # empties Python's free lists, from which the first tuples would come without being counted
         tracemalloc.start()
         _kept = build(each)
         sizes.append(tracemalloc.get_traced_memory()[0] / 1e6)

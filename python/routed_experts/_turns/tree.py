@@ -21,8 +21,8 @@ from .._values.token_ids import common_prefix
 # What is known about a token. A turn that came without a loss mask leaves it unknown.
 GIVEN, SAMPLED, UNKNOWN = 0, 1, 2
 # Every new turn is compared with all tokens before it. So that this need not visit each turn of a long episode, every
-# 32nd turn also holds the tokens of the last 32 in one piece, and every 1,024th those of the last 1,024.
-_RUN = 32
+# 8th turn also holds the tokens of the last 8 in one piece, every 64th those of the last 64, and so on.
+_RUN = 8
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -51,7 +51,9 @@ class Turn:
         self.rows_end = end_of(self.rows[-1]) if self.rows else self.parent.rows_end
         before, ids = self.parent, self.token_ids
         if self._depth % _RUN == 0:
-            runs, count = [ids], _RUN if self._depth % _RUN**2 else _RUN**2
+            runs, count = [ids], _RUN
+            while self._depth % (count * _RUN) == 0:
+                count *= _RUN
             while before._depth > self._depth - count:
                 before, ids, _ = before._run
                 runs.append(ids)
