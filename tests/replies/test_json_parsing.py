@@ -1,5 +1,6 @@
 """The JSON walk, against `json.loads`."""
 
+import io
 import json
 
 import pytest
@@ -110,9 +111,10 @@ def test_nesting_is_limited(prefix):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-def test_a_whole_body_may_be_in_any_encoding_but_pieces_are_utf8(encoding):
-    raw = json.dumps(chat(2, 2, prime(rows(3)))).encode(encoding)
-    for whole in (raw, bytearray(raw)):
+def test_a_whole_body_or_a_file_may_be_in_any_encoding_but_pieces_are_utf8(encoding):
+    text = json.dumps(chat(2, 2, prime(rows(3))))
+    raw, longer_than_a_piece = text.encode(encoding), (text[:-1] + " " * 300_000 + "}").encode(encoding)
+    for whole in (raw, bytearray(raw), io.BytesIO(raw), io.BytesIO(longer_than_a_piece)):
         assert_rows(rx.read(whole).routing(), with_filler(rows(3)), padding=1)
     pieces = [raw[at : at + 1] for at in range(len(raw))]
     if encoding == "utf-8-sig":

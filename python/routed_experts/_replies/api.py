@@ -1,7 +1,7 @@
 """The functions that read a reply. They differ only in how it is parsed: in place, in pieces, or by the caller."""
 
 import sys
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Iterator
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any, Unpack
@@ -14,7 +14,18 @@ from .._values.errors import RoutingError
 from .._values.layout import MoeLayout
 from .._values.options import DEFAULTS, DecodeKeywords
 from .._values.routing import RoutedExperts
-from .body import BODY_TYPES, JSON_OPENINGS, Body, add_event, as_json, in_utf8, parse, parse_in_place, whole_utf8
+from .body import (
+    BODY_TYPES,
+    JSON_OPENINGS,
+    Body,
+    add_event,
+    as_json,
+    in_utf8,
+    is_utf8,
+    parse,
+    parse_in_place,
+    whole_utf8,
+)
 from .decoding import has_routing, routing_of
 from .detach import decode_payloads, detach
 from .envelope import is_chunk, is_reply_object
@@ -162,7 +173,7 @@ def read(
     if isinstance(source, BODY_TYPES):
         source, size_hint = [source if isinstance(source, str) else in_utf8(source)], size_hint or len(source)
     elif hasattr(source, "readinto"):
-        source = iter(partial(source.read, _PIECE), b"")
+        source = _pieces_of_file(source)
     reader = Reader(
         layout=layout, dtype=dtype, max_seq_len=max_seq_len, size_hint=size_hint, threads=threads, max_bytes=max_bytes
     )
@@ -321,6 +332,13 @@ def find_payloads(response: Any, *, choice: int = 0) -> tuple[Payload | None, Pa
     found = pick(find_choices(response, only=choice), choice)
     has_routing(found, required=False)
     return found.prompt_payload, found.payload
+
+
+def _pieces_of_file(file: Any) -> Iterator[Body]:
+    """A file in UTF-8 is read a piece at a time. One in another encoding is converted whole."""
+    first = file.read(_PIECE)
+    yield first if is_utf8(first) else in_utf8(first + file.read())
+    yield from iter(partial(file.read, _PIECE), b"")
 
 
 def _parts(piece: Body) -> Iterable[bytes | memoryview]:

@@ -53,6 +53,11 @@ def as_json(record: Any) -> Any:
     return without_routing(loads(bytes(record)) if isinstance(record, (bytes, _core.OwnedBytes)) else record)
 
 
+def is_utf8(head: bytes) -> bool:
+    """Whether JSON that begins with these bytes is UTF-8, with or without a byte order mark."""
+    return json.detect_encoding(head[:4]).startswith("utf-8")
+
+
 def in_utf8(body: Bytes) -> Bytes:
     """A whole body in UTF-8 without a byte order mark, which is all that the core reads."""
     if (encoding := json.detect_encoding(bytes(body[:4]))) == "utf-8":
@@ -134,8 +139,9 @@ def _error_naming_the_content(body: bytes) -> FormatError | None:
         return None if body.strip() else FormatError("expected JSON, but the body is empty")
     if head.startswith(b"\x1f\x8b"):
         return FormatError("expected JSON, got gzip data: decompress it first")
-    if not (encoding := json.detect_encoding(body[:4])).startswith("utf-8"):
-        return FormatError(f"a file or a body in pieces must be UTF-8, got {encoding}. Pass the whole body as bytes")
+    if not is_utf8(body):
+        encoding = json.detect_encoding(body[:4])
+        return FormatError(f"a body in pieces must be UTF-8, got {encoding}. Pass it whole, or as an open file")
     if _JSON_START.match(head):
         return None
     if head.startswith(b"<"):
