@@ -27,6 +27,10 @@ class _Comparison:
     """The positions at which both sides know their token."""
     tokens_differ_at: int | None
 
+    @property
+    def has_unknown_tokens(self) -> bool:
+        return self.checked.start > 0 or not self.checked
+
     def as_json(self) -> dict[str, Any]:
         return _as_json(self.found) | {"tokens_checked": len(self.checked), "tokens_differ_at": self.tokens_differ_at}
 
@@ -36,7 +40,7 @@ class _Comparison:
             notes.append(
                 f"the tokens differ at position {self.tokens_differ_at}, so only the shared prefix is compared"
             )
-        if self.checked.start or not self.checked:
+        if self.has_unknown_tokens:
             which = f"the first {self.checked.start} tokens" if self.checked else "the tokens"
             notes.append(f"{which} are assumed to be the same: A and B do not both hold their ids")
         return notes
@@ -88,7 +92,7 @@ def _compare_files(
         total = _sum(total, pair.found)
         counts["pairs"] += 1
         counts["pairs_with_other_tokens"] += pair.tokens_differ_at is not None
-        counts["pairs_with_unknown_tokens"] += bool(pair.checked.start or not pair.checked)
+        counts["pairs_with_unknown_tokens"] += pair.has_unknown_tokens
         if pair.found.changed_tokens:
             counts["changed_pairs"] += 1
             worst = sorted([*worst, (index, pair)], key=lambda each: -each[1].found.router_rate)[:_WORST_SHOWN]

@@ -61,7 +61,7 @@ def _parse(withhold_lists: bool, original: Function, raw: bytes, *args: Any, **k
             rest = without_routing(reply)
             pairs = zip((reply, first, *others), (rest, *rest["choices"]), strict=True)
             withheld = [_withhold(whole, copy, withhold_lists) for whole, copy in pairs]
-            # Without spaces, which the original's search does not expect.
+            # The original searches for literal bytes, so it needs JSON without spaces.
             reply = original(json.dumps(rest, separators=(",", ":")).encode(), *args, **kwargs)
             for parsed, fields in zip((reply, *reply["choices"]), withheld, strict=False):
                 parsed.update(fields)

@@ -19,7 +19,7 @@ def checking_hook(layout: MoeLayout | None) -> Hook:
 
 
 def threading_hook(layout: MoeLayout | None) -> Hook:
-    """Has the same check made earlier, on a thread, so that it does not block the event loop."""
+    """Runs the check of `checking_hook` earlier, on a thread, so that it does not block the event loop."""
     return Hook(CLIENT, "TrainClient.get_response", partial(_get_response, layout))
 
 
